@@ -40,9 +40,6 @@ Network = list[Array]  # [w0, b0, w1, b1, ...], each w shaped (in, out)
 Params = dict[str, Network]  # q_y, q_z, p_x, p_y and, in SSLAPD, p_y_log_var
 Terms = dict[str, Array]
 
-MAX_CLASSES = 1000
-MAX_STEP_SIZE = 50_000_000  # rows times network units in one training step: about 2 GB
-
 
 # ---- Densities. Each sums over the last axis and keeps its normalising constant. ----
 
@@ -135,12 +132,11 @@ def mlp(net: Network, first: Array, second: Array | None = None) -> Array:
     Each input meets its own rows of the first weight matrix, so their leading axes broadcast:
     x, (B, D), beside every class, (K, 1, K), gives (K, B, out) and multiplies x only once.
     """
-    w, b, split = net[0], net[1], first.shape[-1]
+    w, b, n = net[0], net[1], first.shape[-1]
     if second is None:
         h = _dense(first, w, b)
     else:
-        top, bottom = _part(w, s_[:split]), _part(w, s_[split:])
-        h = _dense(first, top, b) + _dense(second, bottom, 0.0)
+        h = _dense(first, _part(w, s_[:n]), b) + _dense(second, _part(w, s_[n:]), 0.0)
     for w, b in zip(net[2::2], net[3::2], strict=True):
         h = _dense(_relu(h), w, b)
     return h
@@ -271,14 +267,13 @@ def draw_weights(params: Params, noise: Network) -> Network:
     return list(map(reparameterize, params["p_y"], params["p_y_log_var"], noise))
 
 
+def flatten(arrays: Sequence[Array]) -> Array:
+    return np.concatenate([np.ravel(a) for a in arrays])
+
+
 def weight_kl(means: Network, log_vars: Network) -> Any:
     """Eq. 16's KL(q(W_y) || p(W_y)) against Eq. 13's N(0, I), over every weight and bias."""
     return gaussian_kl(flatten(means), flatten(log_vars))
-
-
-def flatten(arrays: Sequence[Array]) -> Array:
-    """The arrays' entries, end to end in one vector."""
-    return np.concatenate([np.ravel(a) for a in arrays])
 
 
 def combine(labeled: Terms, unlabeled: Terms, y_one_hot: Array, kl_w: Any, s: Settings) -> Any:
@@ -374,14 +369,14 @@ def minimize(
             state = adam_step(state, gradient, learning_rate * (1 - step / steps))
             finite = np.isfinite(value + np.sum(state.mean_square))
         if not finite:
-            raise FloatingPointError(
-                f"training diverged at step {step + 1}: the loss or its gradient is not finite; "
-                "lower learning_rate or raise min_variance"
-            )
+            raise FloatingPointError(f"training diverged at step {step + 1}; lower learning_rate")
         yield unflatten(state.position, params), state, float(value)
 
 
-# ---- Checking input ----
+# ---- Checking input. Nothing here is in the paper: skip to "Training". ----
+
+MAX_CLASSES = 1000
+MAX_STEP_SIZE = 50_000_000  # rows times network units in one training step: about 2 GB
 
 
 def require(condition: Any, message: str) -> None:
@@ -428,19 +423,13 @@ def as_labeled(x: ArrayLike, y: ArrayLike, n_classes: int | None) -> tuple[Array
     return rows, labels.astype(int), n_classes
 
 
-def shapes(params: Params) -> dict[str, list[tuple[int, ...]]]:
-    return {name: [a.shape for a in net] for name, net in params.items()}
-
-
 def check_size(hidden: Sequence[int], n_rows: int, n_other_units: int) -> None:
     """Refuse, before allocating it, a step that sends n_rows through too many units."""
     require(isinstance(hidden, Sequence), f"hidden must be a sequence of widths, not {hidden!r}")
     check_numbers(1, Integral, **{f"hidden[{i}]": width for i, width in enumerate(hidden)})
     size = (n_rows + max(hidden, default=0)) * (3 * sum(hidden) + n_other_units)
-    require(
-        size <= MAX_STEP_SIZE,
-        f"classes x batch_size x n_samples x units is {size:,}; the limit is {MAX_STEP_SIZE:,}",
-    )
+    cause = f"classes x batch_size x n_samples x units is {size:,}"
+    require(size <= MAX_STEP_SIZE, f"{cause}; the limit is {MAX_STEP_SIZE:,}")
 
 
 # ---- Training ----
@@ -466,8 +455,8 @@ def standardization(x: Array) -> tuple[Array, Array]:
 
 
 def batch_loss(
-    model: Model, x_l: Array, y_l: Array, x_u: Array, *, batch_size: int, warmup_steps: float,
-    n_samples: int = 1, networks: Callable[..., Terms] = run_networks,
+    model: Model, x_l: Array, y_l: Array, x_u: Array, batch_size: int, n_samples: int = 1,
+    *, warmup_steps: float, networks: Callable[..., Terms] = run_networks,
 ) -> Callable[[Params, int], Any]:
     """loss(params, step): minus the objective, on that step's own random batches and noise."""
     x_l, x_u = (x_l - model.shift) / model.scale, (x_u - model.shift) / model.scale
@@ -505,12 +494,10 @@ def train(
     n_l, n_features = x_l.shape
     x_u = as_rows("x_unlabeled", [] if x_unlabeled is None else x_unlabeled, n_features)
     label_mass = max(len(x_u) / 5, 2000, n_l)
-    weights: dict[str, Any] = {
-        "labeled_weight": label_mass / n_l if labeled_weight is None else labeled_weight,
-        "alpha": 10 * label_mass if alpha is None else alpha,
-        "min_variance": min_variance,
-    }
+    labeled_weight = label_mass / n_l if labeled_weight is None else labeled_weight
+    alpha = 10 * label_mass if alpha is None else alpha
     warmup = 0.15 * bayesian if warmup is None else warmup
+    weights: Any = {"labeled_weight": labeled_weight, "alpha": alpha, "min_variance": min_variance}
     check_numbers(0, **weights, warmup=warmup, learning_rate=learning_rate)
     require(warmup <= 1, f"warmup is a fraction of the steps, at most 1, not {warmup}")
     require(learning_rate > 0, "learning_rate must be above 0")
@@ -532,11 +519,8 @@ def train(
         n_latent=n_latent, hidden=hidden, likelihood=likelihood, bayesian=bayesian,
     )
     model = replace(resume or Model(params, settings, shift, scale, None, seed), settings=settings)
-    require(shapes(model.params) == shapes(params), "resume has networks of other sizes")
-    loss = batch_loss(
-        model, x_l, y_l, x_u, batch_size=batch_size, n_samples=n_samples,
-        warmup_steps=warmup * steps,
-    )
+    require(vspace(model.params) == vspace(params), "resume has networks of other shapes")
+    loss = batch_loss(model, x_l, y_l, x_u, batch_size, n_samples, warmup_steps=warmup * steps)
     run = minimize(loss, model.params, steps=steps, learning_rate=learning_rate, state=model.adam)
     for params, adam, value in run:
         model = replace(model, params=params, adam=adam)

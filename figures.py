@@ -1,6 +1,6 @@
 """Draw the figures. With no name: the paper's Table 1 and Figure 2.
 
-    python figures.py [paper] [stein] [active] [--seed S] [--out DIR]
+python figures.py [paper] [stein] [active] [--seed S] [--out DIR]
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def moons_data(seed: int) -> tuple[Array, Array, Array, Array]:
 
 
 def fit(method: str, x: Array, seed: int, **options: Any) -> Model:
-    """One of the paper's models, on the six labels. The DNN gets raw inputs, which suit it better."""
+    """One of the paper's models, on the six labels. The DNN does better on raw inputs."""
     if method == "DNN":
         return ref.train_dnn(ref.SIX_X, ref.SIX_Y, standardize=False, rng=seed)
     return ref.train(ref.SIX_X, ref.SIX_Y, x, rng=seed, **RECIPES[method] | options)
@@ -50,7 +50,7 @@ def fit(method: str, x: Array, seed: int, **options: Any) -> Model:
 def score(model: Model, x: Array, y: Array) -> tuple[float, float]:
     """Accuracy in percent, and mean log-likelihood."""
     probs = ref.predict_proba(model, x, chains=4)
-    return 100 * np.mean(probs.argmax(axis=1) == y), np.mean(np.log(probs[np.arange(len(y)), y]))
+    return 100 * np.mean(probs.argmax(axis=1) == y), np.log(probs[np.arange(len(y)), y]).mean()
 
 
 def progress(method: str) -> Callable[[Model, float], None]:
@@ -73,7 +73,13 @@ def draw_figure2(x: Array, y: Array, models: dict[str, Model], seed: int) -> Fig
     ]:
         for k, (color, marker) in enumerate([(BLUE, "o"), (ORANGE, "^")]):
             axes[key].scatter(
-                *points[labels == k].T, s=7, c=color, marker=marker, lw=0, label=f"class {k}"
+                points[labels == k, 0],
+                points[labels == k, 1],
+                s=7,
+                c=color,
+                marker=marker,
+                lw=0,
+                label=f"class {k}",
             )
         axes[key].set(title=f"({key}) {title}", xlim=(-2, 3), ylim=(-1.1, 1.6))
     axes["a"].legend(markerscale=3, frameon=False)
@@ -86,10 +92,16 @@ def draw_figure2(x: Array, y: Array, models: dict[str, Model], seed: int) -> Fig
         filled = axes[key].contourf(
             grid[..., 0], grid[..., 1], probs.clip(0, 1), np.linspace(0, 1, 21), cmap=colors
         )
-        axes[key].scatter(*x[:1500].T, s=1.5, c="black", alpha=0.35, lw=0)
+        axes[key].scatter(x[:1500, 0], x[:1500, 1], s=1.5, c="black", alpha=0.35, lw=0)
         for k, marker in enumerate("o^"):
+            six = ref.SIX_X[k == ref.SIX_Y]
             axes[key].scatter(
-                *ref.SIX_X[k == ref.SIX_Y].T, s=60, c="white", edgecolors="black", marker=marker,
+                six[:, 0],
+                six[:, 1],
+                s=60,
+                c="white",
+                edgecolors="black",
+                marker=marker,
                 label=f"labeled {k}",
             )
         axes[key].set_title(f"({key}) {title}")

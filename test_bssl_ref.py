@@ -33,7 +33,12 @@ def problem(bayesian=True, likelihood="gaussian", n_latent=Z, n_classes=K, **set
     """Parameters with non-zero biases, a batch, its noise, and settings with no neutral value."""
     rng = np.random.default_rng(0)
     params = ref.init_params(
-        D, n_classes, rng, n_latent=n_latent, hidden=(8, 9), likelihood=likelihood,
+        D,
+        n_classes,
+        rng,
+        n_latent=n_latent,
+        hidden=(8, 9),
+        likelihood=likelihood,
         bayesian=bayesian,
     )
     params = {k: [a + 0.15 * rng.normal(size=a.shape) for a in net] for k, net in params.items()}
@@ -281,7 +286,10 @@ def test_the_unlabeled_bound_peaks_at_the_log_sum_exp_of_the_labeled_ones():
 
 def test_bayes_by_backprop_recovers_a_conjugate_posterior():
     rng = np.random.default_rng(2)
-    design = np.linalg.qr(rng.normal(size=(12, 2)))[0] * [3.0, 1.0]  # orthogonal: mean-field is exact
+    design = np.linalg.qr(rng.normal(size=(12, 2)))[0] * [
+        3.0,
+        1.0,
+    ]  # so mean-field is exact
     y = design @ [1.0, -2.0] + rng.normal(size=12)
     var = 1 / (1 + np.sum(design**2, axis=0))
 
@@ -377,10 +385,16 @@ def test_generated_rows_and_labels_follow_the_model(likelihood):
         assert_mean(x, weight @ (1 / (1 + np.exp(-out))))
     for i in range(3):  # given x, a label's law is the posterior mean of p(y|z,x)
         z = GRID[35_000:65_000:250, None]
-        joint = np.array([
-            [naive_likelihood(params, params["p_y"], row, k, z, s) @ normal_pdf(z[:, 0], 0, 1)
-             for k in range(K)] for row in x[500 * i : 500 * (i + 1)]
-        ])
+        joint = np.array(
+            [
+                [
+                    naive_likelihood(params, params["p_y"], row, k, z, s)
+                    @ normal_pdf(z[:, 0], 0, 1)
+                    for k in range(K)
+                ]
+                for row in x[500 * i : 500 * (i + 1)]
+            ]
+        )
         assert_mean(np.eye(K)[y[500 * i : 500 * (i + 1)]] - joint / joint.sum(1, keepdims=True), 0)
 
 
@@ -550,34 +564,47 @@ def test_the_callers_arrays_are_never_written():
         np.testing.assert_allclose(ref.predict_proba(model, u).sum(axis=1), 1)
 
 
-@pytest.mark.parametrize("change, message", [
-    ({"x": np.where(ref.SIX_X == 1, np.nan, 0)}, "x_labeled holds NaN.*row 1"),
-    ({"u": [[0, np.inf]]}, "x_unlabeled holds NaN or infinity"),
-    ({"u": [[0, 1, 2]]}, "x_unlabeled has 3 columns; expected 2"),
-    ({"u": [[0, 1], [2]]}, "x_unlabeled must be a table"),
-    ({"u": [["a", "b"]]}, "x_unlabeled must be a table"),
-    ({"u": [[1j, 0]]}, "x_unlabeled must be a table"),
-    ({"x": np.zeros(6)}, r"x_labeled must be \(rows, features\)"),
-    ({"x": [], "y": []}, "at least one labeled row"),
-    ({"y": [0, 1]}, r"y_labeled must be \(6,\)"),
-    ({"y": ref.SIX_Y - 1}, "y_labeled spans -1..0"),
-    ({"y": ref.SIX_Y * 2, "n_classes": 2}, "y_labeled spans 0..2"),
-    ({"y": ref.SIX_Y / 2}, "y_labeled must hold whole numbers"),
-    ({"y": ref.SIX_Y * np.nan}, "y_labeled must hold whole numbers"),
-    ({"y": list("aaabbb")}, "y_labeled must hold whole numbers"),
-    ({"y": ref.SIX_Y * 10**9}, "classes; the limit is 1000"),
-    ({"n_samples": 10**9}, "the limit is 50,000,000"),
-    ({"hidden": (10**6, 10**6)}, "the limit is 50,000,000"),
-    ({"hidden": (8, 0)}, r"hidden\[1\]"),
-    ({"hidden": 8}, "hidden must be a sequence"),
-    ({"likelihood": "bernoulli"}, r"x_labeled must lie in \[0, 1\]"),
-    ({"likelihood": "poisson"}, "likelihood"),
-    ({"resume": ref.train_dnn(ref.SIX_X, ref.SIX_Y, steps=1)}, "resume"),
-    *[({name: value}, name) for name, value in [
-        ("steps", 0), ("steps", 2.5), ("batch_size", 0), ("n_latent", -1), ("alpha", -1),
-        ("labeled_weight", np.nan), ("min_variance", np.inf), ("learning_rate", 0), ("warmup", 2),
-    ]],
-])
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"x": np.where(ref.SIX_X == 1, np.nan, 0)}, "x_labeled holds NaN.*row 1"),
+        ({"u": [[0, np.inf]]}, "x_unlabeled holds NaN or infinity"),
+        ({"u": [[0, 1, 2]]}, "x_unlabeled has 3 columns; expected 2"),
+        ({"u": [[0, 1], [2]]}, "x_unlabeled must be a table"),
+        ({"u": [["a", "b"]]}, "x_unlabeled must be a table"),
+        ({"u": [[1j, 0]]}, "x_unlabeled must be a table"),
+        ({"x": np.zeros(6)}, r"x_labeled must be \(rows, features\)"),
+        ({"x": [], "y": []}, "at least one labeled row"),
+        ({"y": [0, 1]}, r"y_labeled must be \(6,\)"),
+        ({"y": ref.SIX_Y - 1}, "y_labeled spans -1..0"),
+        ({"y": ref.SIX_Y * 2, "n_classes": 2}, "y_labeled spans 0..2"),
+        ({"y": ref.SIX_Y / 2}, "y_labeled must hold whole numbers"),
+        ({"y": ref.SIX_Y * np.nan}, "y_labeled must hold whole numbers"),
+        ({"y": list("aaabbb")}, "y_labeled must hold whole numbers"),
+        ({"y": ref.SIX_Y * 10**9}, "classes; the limit is 1000"),
+        ({"n_samples": 10**9}, "the limit is 50,000,000"),
+        ({"hidden": (10**6, 10**6)}, "the limit is 50,000,000"),
+        ({"hidden": (8, 0)}, r"hidden\[1\]"),
+        ({"hidden": 8}, "hidden must be a sequence"),
+        ({"likelihood": "bernoulli"}, r"x_labeled must lie in \[0, 1\]"),
+        ({"likelihood": "poisson"}, "likelihood"),
+        ({"resume": ref.train_dnn(ref.SIX_X, ref.SIX_Y, steps=1)}, "resume"),
+        *[
+            ({name: value}, name)
+            for name, value in [
+                ("steps", 0),
+                ("steps", 2.5),
+                ("batch_size", 0),
+                ("n_latent", -1),
+                ("alpha", -1),
+                ("labeled_weight", np.nan),
+                ("min_variance", np.inf),
+                ("learning_rate", 0),
+                ("warmup", 2),
+            ]
+        ],
+    ],
+)
 def test_bad_input_is_refused_by_name_before_training(change, message):
     with pytest.raises(ValueError, match=message):
         fit(**change, callback=lambda *_: pytest.fail("training began"))

@@ -1,0 +1,75 @@
+"""What the benchmarks share. Import it first: it fixes the thread count and finds the checkout."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+for variable in "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS":
+    os.environ[variable] = "1"
+ROOT = Path(__file__).parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
+
+import numpy as np  # noqa: E402
+
+from bssl_ref import Array  # noqa: E402
+
+
+def row(*cells: Any) -> None:
+    """One row of a Markdown table, printed as soon as it is known."""
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*cells: Any) -> None:
+    print()
+    row(*cells)
+    print("|" + "---|" * len(cells))
+
+
+def mean_and_error(values: Iterable[Any], digits: int = 1) -> str:
+    a = np.array(list(values))
+    error = a.std(ddof=1) / np.sqrt(len(a)) if len(a) > 1 else np.nan
+    return f"{a.mean():.{digits}f} ± {error:.{digits}f}"
+
+
+def scores(probs: Array, y: Array) -> tuple[float, float, float]:
+    """Accuracy in percent, log-likelihood, and calibration error in points over ten bins.
+
+    Probabilities are floored at 1e-6, so that one exact zero does not sink a method.
+    """
+    right, confidence = probs.argmax(axis=1) == y, probs.max(axis=1)
+    gaps = np.bincount(np.minimum(10 * confidence, 9).astype(int), right - confidence)
+    log_likelihood = np.log(np.maximum(probs[np.arange(len(y)), y], 1e-6)).mean()
+    return 100 * right.mean(), log_likelihood, 100 * np.abs(gaps).sum() / len(y)
+
+
+def random_labels(y: Array, per_class: int, seed: int) -> Array:
+    rng = np.random.default_rng([seed, 3])
+    return np.concatenate(
+        [rng.choice(np.flatnonzero(y == k), per_class, False) for k in np.unique(y)]
+    )
+
+
+def load(name: str, folder: Path) -> Sequence[Array]:
+    """x and y for training, then for testing: a fixed quarter of the rows, or MNIST's own split."""
+    if name == "mnist":
+        from sklearn.decomposition import PCA
+
+        with np.load(folder / "mnist.npz") as f:
+            x, x_test = (f[key].reshape(-1, 784) / 255 for key in ("x_train", "x_test"))
+            pca = PCA(50, random_state=0).fit(x)
+            return pca.transform(x), f["y_train"].astype(int), pca.transform(x_test), f["y_test"]
+    if name == "digits":
+        from sklearn.datasets import load_digits
+
+        x, y = load_digits(return_X_y=True)
+    else:
+        import pandas as pd
+
+        table = pd.read_csv(folder / f"{name}.csv").drop_duplicates()
+        x, y = table.iloc[:, :-1].to_numpy(float), np.unique(table["label"], return_inverse=True)[1]
+    test, train = np.split(np.random.default_rng(0).permutation(len(x)), [len(x) // 4])
+    return x[train], y[train], x[test], y[test]

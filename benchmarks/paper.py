@@ -1,0 +1,122 @@
+"""The paper's experiment over seeds 0 to 19, its other claims, and the same model on real data.
+
+python benchmarks/paper.py table1
+python benchmarks/paper.py claims
+python benchmarks/paper.py pendigits --data DIR
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from common import header, load, mean_and_error, np, random_labels, row, scores  # isort: skip
+
+
+import bssl_ref as ref
+import figures
+from bssl_ref import Array, Model
+
+
+def far_entropy(predict: Callable[[Array], Array], x: Array) -> float:
+    """Mean predictive entropy on a circle five standard deviations from the data's centre."""
+    angle = np.linspace(0, 2 * np.pi, 200, endpoint=False)
+    p = predict(x.mean(0) + 5 * x.std(0) * np.c_[np.cos(angle), np.sin(angle)])
+    return -np.sum(p * np.log(np.maximum(p, 1e-300)), axis=1).mean()
+
+
+def sample_quality(model: Model, seed: int) -> tuple[float, float]:
+    """Percent of samples within 0.25 of an arc, and the least share nearest to a tenth of one."""
+    angle = (np.arange(200) + 0.5) * np.pi / 200
+    arc = np.c_[np.cos(angle), np.sin(angle)]
+    points = ref.sample(model, 10_000, seed)[0]
+    distance = np.linalg.norm(points[:, None] - np.r_[arc, [1, 0.5] - arc], axis=2)
+    shares = np.bincount(distance.argmin(axis=1) // 20, minlength=20) / len(points)
+    return 100 * np.mean(distance.min(axis=1) < 0.25), 100 * shares.min()
+
+
+def accuracy_cells(runs: Array) -> list[str]:
+    return [
+        mean_and_error(runs[:, 0], 2),
+        f"{runs[:, 0].min():.2f}",
+        f"{np.sum(runs[:, 0] >= 99)} of {len(runs)}",
+        mean_and_error(runs[:, 1], 3),
+    ]
+
+
+COLUMNS = ("Accuracy", "Worst", "Seeds at 99 or more", "Log-likelihood")
+
+
+def table1(seeds: int) -> None:
+    header("Method", *COLUMNS, "Far entropy")
+    for method in figures.PAPER:
+        runs = []
+        for seed in range(seeds):
+            x, _, *test = figures.moons_data(seed)
+            model = figures.fit(method, x, seed)
+            samples = sample_quality(model, seed) if method == "SSLAPD" else (0, 0)
+            far = far_entropy(partial(ref.predict_proba, model), x)
+            runs.append([*figures.score(model, *test), far, *samples])
+            print(method, seed, np.round(runs[-1], 3), file=sys.stderr, flush=True)
+        table = np.array(runs)
+        row(method, *accuracy_cells(table), mean_and_error(table[:, 2], 3))
+    print(
+        f"\nSSLAPD's samples near an arc: {mean_and_error(table[:, 3])}%, worst seed"
+        f" {table[:, 3].min():.1f}%. Least-covered tenth of an arc: {table[:, 4].min():.1f}%."
+    )
+
+
+def claims(seeds: int) -> None:
+    printed = {"labeled_weight": 1, "alpha": 0.6, "warmup": 0, "min_variance": 0}
+    header("Setting", "Method", *COLUMNS)
+    settings: list[tuple[str, int, dict[str, Any]]] = [
+        ("Eq. 9 as printed", 0, printed),
+        ("Defaults, the six placed labels", 0, {}),
+        ("Defaults, 6 random labels", 3, {}),
+        ("Defaults, 12 random labels", 6, {}),
+    ]
+    for title, per_class, options in settings:
+        for method in "SSLPE", "SSLAPD":
+            runs = []
+            for seed in range(seeds):
+                x, y, *test = figures.moons_data(seed)
+                i = random_labels(y, per_class, seed)
+                labeled = (x[i], y[i]) if per_class else (ref.SIX_X, ref.SIX_Y)
+                model = ref.train(*labeled, x, bayesian=method == "SSLAPD", rng=seed, **options)
+                runs.append(figures.score(model, *test))
+            row(title, method, *accuracy_cells(np.array(runs)))
+
+
+def pendigits(folder: Path, seeds: int) -> None:
+    x, y, x_test, y_test = load("pendigits", folder)
+    header("Method", "Accuracy", "Log-likelihood")
+    for method in "DNN", "DNN, raw inputs", "SSLPE", "SSLAPD":
+        runs = []
+        for seed in range(seeds):
+            i = random_labels(y, 5, seed)
+            if "DNN" in method:
+                model = ref.train_dnn(x[i], y[i], standardize=method == "DNN", rng=seed)
+            else:
+                model = ref.train(
+                    x[i], y[i], np.delete(x, i, 0), bayesian=method == "SSLAPD", rng=seed
+                )
+            runs.append(scores(ref.predict_proba(model, x_test), y_test))
+        row(method, mean_and_error(r[0] for r in runs), mean_and_error((r[1] for r in runs), 2))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["table1", "claims", "pendigits"])
+    parser.add_argument("--data", type=Path, default=Path("data"), help="holds pendigits.csv")
+    parser.add_argument("--seeds", type=int, help="20 for table1, and otherwise 5")
+    args = parser.parse_args()
+    if args.part == "table1":
+        table1(args.seeds or 20)
+    elif args.part == "claims":
+        claims(args.seeds or 5)
+    else:
+        pendigits(args.data, args.seeds or 5)

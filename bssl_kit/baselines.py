@@ -1,0 +1,98 @@
+"""The paper's Figure 1(a) and 1(b), the VAE and Kingma's M2, made of the reference's pieces.
+
+In M2 the label is a cause of x: p(y) p(z) p(x|z,y). It has the same two bounds as the reference,
+with the uniform prior p(y) where the label network was, and it classifies with q(y|x).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import bssl_ref as ref
+from bssl_ref import Array, Model, Params, Settings, Terms
+
+__all__ = ["m2_networks", "train_m2"]
+
+
+def as_m2(params: Params, rng: np.random.Generator) -> Params:
+    """The reference's fresh networks, less p_y and with a decoder that reads [z, one_hot(y)]."""
+    sizes = [len(params["p_x"][0]) + len(params["q_y"][-1]), *map(len, params["p_x"][1::2])]
+    return {"q_y": params["q_y"], "q_z": params["q_z"], "p_x": ref.init_mlp(sizes, rng)}
+
+
+def m2_networks(params: Params, x: Array, y_one_hot: Array, noise: Array, s: Settings) -> Terms:
+    """M2's counterpart of run_networks: pass it to objective as `networks`."""
+    outputs = ref.encode(params, x, y_one_hot, noise)
+    outputs |= ref.decode(ref.mlp(params["p_x"], outputs["z"], y_one_hot), s)
+    outputs["p_y_logits"] = np.zeros(noise.shape[:-1] + y_one_hot.shape[-1:])
+    outputs["q_y_logits"] = ref.mlp(params["q_y"], x)
+    return outputs
+
+
+def vae_elbo(outputs: Terms, x: Array, settings: Settings) -> Terms:
+    """The VAE's bound is the labeled bound with a single class, whose probability is 1."""
+    one_class = {"p_y_logits": np.zeros(1), "q_y_logits": np.zeros(1)}
+    terms = ref.labeled_elbo(outputs | one_class, x, np.ones(1), settings)
+    return {name: terms[name] for name in ("log_p_x", "kl_z", "elbo")}
+
+
+def vae_objective(params: Params, data: Terms, noise: Terms, s: Settings) -> dict[str, Any]:
+    """The VAE's counterpart of objective. Its rows are unlabeled, and its noise is (L, B, Z)."""
+    x = data["x_unlabeled"]
+    terms = ref.encode(params, x, None, noise["z_unlabeled"])
+    terms |= ref.decode(ref.mlp(params["p_x"], terms["z"]), s)
+    terms |= vae_elbo(terms, x, s)
+    return {"unlabeled": terms, "objective": s.n_unlabeled * terms["elbo"].mean()}
+
+
+def train_m2(
+    x_labeled: ArrayLike,
+    y_labeled: ArrayLike,
+    x_unlabeled: ArrayLike,
+    *,
+    hidden: Sequence[int] = (128, 128),
+    n_latent: int = 5,
+    steps: int = 2000,
+    learning_rate: float = 0.003,
+    batch_size: int = 100,
+    standardize: bool = True,
+    rng: np.random.Generator | int = 0,
+) -> Model:
+    """Fit a Gaussian M2 with the weights that `train` uses. Predict with predict_proba."""
+    ref.check_numbers(1, Integral, steps=steps)
+    generator = np.random.default_rng(rng)
+    # One step of the reference checks the input, and settles the scaling and the weights.
+    model = ref.train(
+        x_labeled,
+        y_labeled,
+        x_unlabeled,
+        bayesian=False,
+        hidden=hidden,
+        n_latent=n_latent,
+        steps=1,
+        learning_rate=learning_rate,
+        batch_size=batch_size,
+        rng=generator,
+    )
+    if not standardize:
+        model = replace(model, shift=0 * model.shift, scale=np.ones_like(model.scale))
+    x_l, y_l, _ = ref.as_labeled(x_labeled, y_labeled, None)
+    loss = ref.batch_loss(
+        model,
+        x_l,
+        y_l,
+        ref.as_rows("x_unlabeled", x_unlabeled, x_l.shape[1]),
+        batch_size=batch_size,
+        warmup_steps=0,
+        networks=m2_networks,
+    )
+    start = as_m2(model.params, generator)
+    for params, adam, _ in ref.minimize(loss, start, steps=steps, learning_rate=learning_rate):
+        model = replace(model, params=params, adam=adam)
+    return model

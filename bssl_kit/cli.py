@@ -1,0 +1,67 @@
+"""The bssl-ref command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from bssl_kit import archive
+from bssl_kit.oracle import CheckFailed, assert_matches, check_outputs, standard_cases
+from bssl_kit.oracle.keys import meaning
+
+__all__ = ["main"]
+
+EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 2}
+
+
+def write_cases(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    cases = standard_cases()
+    for name, case in cases.items():
+        archive.write(folder / f"{name}.npz", case)
+    print(f"wrote {len(cases)} cases to {folder}")
+
+
+def show(path: Path) -> None:
+    for key, a in archive.read(path).items():
+        print(f"{key:<34} {f'= {a}' if a.ndim == 0 else str(a.shape):<22} {meaning(key)}")
+
+
+def check(file: Path, results: Path | None) -> int:
+    try:
+        report = assert_matches(file, results) if results else check_outputs(file)
+    except CheckFailed as failure:
+        report = failure.report
+    print(report)
+    return EXIT_CODES[report.verdict]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="bssl-ref", description="Check an implementation against the reference."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("cases", help="write the standard cases").add_argument("dir", type=Path)
+    commands.add_parser("show", help="list a file's keys").add_argument("file", type=Path)
+    checker = commands.add_parser(
+        "check",
+        help="check CASE RESULTS, or one file of your own networks' outputs",
+        epilog="Exits with 0 for a match, 1 for a difference, and 2 if nothing is settled.",
+    )
+    checker.add_argument("file", type=Path, help="a case, or your recorded outputs")
+    checker.add_argument("results", type=Path, nargs="?", help="your results for the case")
+    args = parser.parse_args(argv)
+    try:
+        if args.command == "check":
+            return check(args.file, args.results)
+        write_cases(args.dir) if args.command == "cases" else show(args.file)
+    except (ValueError, OSError) as error:
+        print("bssl-ref:", *str(error).split(), file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

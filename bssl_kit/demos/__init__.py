@@ -1,0 +1,1 @@
+"""The experiments behind `figures.py stein` and `figures.py active`. Each has run(seed)."""

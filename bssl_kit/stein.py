@@ -1,0 +1,142 @@
+"""Stein variational gradient descent (Liu and Wang, 2016), for any log-density.
+
+n particles in d dimensions move together, each along
+
+    direction(x_i) = mean over j of [ k(x_j, x_i) * score(x_j)  +  d k(x_j, x_i) / d x_j ]
+                                      attraction, to high density   repulsion, from each other
+
+with the kernel k(a, b) = exp(-|a - b|^2 / h), and score the gradient of the log-density.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from autograd import make_vjp
+from numpy.typing import ArrayLike
+
+from bssl_ref import AdamState, Array, Terms, adam_step, as_rows, check_numbers, require
+
+__all__ = ["stein_terms", "svgd", "svgd_step"]
+
+MAX_PARTICLES = 10_000  # a step holds about three n x n matrices: 2.4 GB at the limit
+
+
+def check_count(n: int) -> None:
+    require(1 <= n <= MAX_PARTICLES, f"particles has {n} rows; the limit is 1 to {MAX_PARTICLES}")
+
+
+def squared_distances(particles: Array) -> Array:
+    """|x_i - x_j|^2, (n, n), from inner products, so that no (n, n, d) array is formed."""
+    centred = particles - particles.mean(axis=0)
+    norms = np.sum(centred**2, axis=1)
+    ones = np.ones(len(norms))
+    squares = np.c_[-2 * centred, norms, ones] @ np.c_[centred, ones, norms].T
+    squares[squares < 1e-14 * norms[:, None]] = 0  # all that rounding leaves of equal particles
+    np.fill_diagonal(squares, 0)
+    return squares
+
+
+def median(values: Array) -> float:
+    """np.median, with one partial sort where it makes three."""
+    half = values.size // 2
+    parted = np.partition(values, half, axis=None)
+    return parted[half] if values.size % 2 else (parted[:half].max() + parted[half]) / 2
+
+
+def kernel_bandwidth(squares: Array, rule: str | float) -> float:
+    """h, by a median rule or as given. It is 1 where the median is 0, as with one particle."""
+    n = len(squares)
+    if rule == "median":  # Liu's code: all n^2 squared distances, the diagonal's zeros included
+        return median(squares) / np.log(n + 1) or 1.0
+    if rule == "blackjax":  # the distinct pairs' distances, squared after taking the median
+        pairs = np.sqrt(squares[np.tri(n, k=-1, dtype=bool)])
+        return (median(pairs) ** 2 / np.log(n) if n > 1 else 0.0) or 1.0
+    require(
+        not isinstance(rule, str) and 0 < rule < np.inf,
+        f'bandwidth must be "median", "blackjax" or a positive number, not {rule!r}',
+    )
+    return float(rule)
+
+
+def rbf_kernel(squares: Array, h: float) -> Array:
+    kernel = squares / -h
+    return np.exp(kernel, out=kernel)
+
+
+def attraction(kernel: Array, scores: Array) -> Array:
+    """The mean over j of k(x_j, x_i) * score(x_j), (n, d)."""
+    return kernel @ scores / len(kernel)
+
+
+def repulsion(kernel: Array, particles: Array, h: float) -> Array:
+    """The mean over j of d k(x_j, x_i) / d x_j = (2 / h) * (x_i - x_j) * k(x_j, x_i), (n, d)."""
+    x = particles - particles.mean(axis=0)
+    return 2 / h * (x * kernel.sum(axis=1, keepdims=True) - kernel @ x) / len(kernel)
+
+
+def stein_terms(particles: Array, scores: Array, *, bandwidth: str | float = "median") -> Terms:
+    """The direction, (n, d), beside each term that went into it."""
+    check_count(len(particles))
+    squares = squared_distances(particles)
+    h = kernel_bandwidth(squares, bandwidth)
+    kernel = rbf_kernel(squares, h)
+    pull, push = attraction(kernel, scores), repulsion(kernel, particles, h)
+    return {
+        "squared_distances": squares,
+        "bandwidth": np.array(h),
+        "kernel": kernel,
+        "attraction": pull,
+        "repulsion": push,
+        "direction": pull + push,
+    }
+
+
+def svgd_step(
+    state: AdamState, scores: ArrayLike, *, learning_rate: float, bandwidth: str | float = "median"
+) -> AdamState:
+    """Move the particles, state.position, one Adam step along the direction."""
+    scores, shape = np.asarray(scores, dtype=float), state.position.shape
+    require(scores.shape == shape, f"the score must be {shape}, not {scores.shape}")
+    require(np.isfinite(scores).all(), f"the score is NaN or infinite at step {state.step + 1}")
+    direction = stein_terms(state.position, scores, bandwidth=bandwidth)["direction"]
+    return adam_step(state, -direction, learning_rate)
+
+
+def score_of(log_prob: Any, particles: Array) -> Array:
+    """Each particle's gradient of log_prob, from one backward pass."""
+    backward, values = make_vjp(log_prob)(particles)
+    shape = np.shape(values)
+    require(shape == (len(particles),), f"log_prob must return ({len(particles)},), not {shape}")
+    require(np.isfinite(values).all(), "log_prob returned NaN or infinity")
+    return backward(np.ones(shape))
+
+
+def svgd(
+    log_prob: Callable[[Array], Array] | None = None,
+    particles: ArrayLike | None = None,
+    *,
+    steps: int = 500,
+    learning_rate: float = 0.1,
+    bandwidth: str | float = "median",
+    score: Callable[[Array], Array] | None = None,
+) -> Array:
+    """Move the particles, (n, d), towards a density, and return where they end.
+
+    Give either log_prob, which maps (n, d) to (n,) in autograd.numpy and need not be normalised,
+    or score, which maps (n, d) to the gradients, (n, d), and may use a new minibatch each call.
+    """
+    require((log_prob is None) != (score is None), "give exactly one of log_prob and score")
+    check_numbers(0, Integral, steps=steps)
+    check_numbers(0, learning_rate=learning_rate)
+    state = AdamState(as_rows("particles", [] if particles is None else particles).copy())
+    check_count(len(state.position))
+    score = score or partial(score_of, log_prob)
+    for _ in range(steps):
+        scores = score(state.position)
+        state = svgd_step(state, scores, learning_rate=learning_rate, bandwidth=bandwidth)
+    return state.position

@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import pytest
+
+from bssl_kit.oracle import CheckFailed
+
+ROOT = Path(__file__).parents[1]
+CASE_NAMES = sorted(path.stem for path in (ROOT / "tests/stored/cases").glob("*.npz"))
+
+
+def needs(module, extra="peers"):
+    reason = f"needs {module}: install the {extra} extra"
+    return pytest.importorskip(module, reason=reason, exc_type=ImportError)
+
+
+def report_of(check, *args):
+    """The report, whatever the verdict."""
+    try:
+        return check(*args)
+    except CheckFailed as failure:
+        return failure.report
+
+
+def edited(example, old, new):
+    """The names in an example file, with one piece of its source replaced."""
+    source = (ROOT / example).read_text(encoding="utf-8")
+    assert old in source
+    scope = {"__name__": "edited"}
+    exec(source.replace(old, new), scope)
+    return scope

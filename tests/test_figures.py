@@ -1,0 +1,48 @@
+import csv
+from pathlib import Path
+
+import matplotlib.image
+import pytest
+from helpers import needs
+
+import figures
+
+
+def test_the_paper_run_writes_its_table_and_figure(tmp_path, monkeypatch, capsys):
+    for recipe in figures.RECIPES.values():
+        monkeypatch.setitem(recipe, "steps", 5)
+        monkeypatch.setitem(recipe, "hidden", (8,))
+    figures.main(["--seed", "3", "--out", str(tmp_path / "new")])
+    rows = list(csv.DictReader((tmp_path / "new/table1.csv").read_text().splitlines()))
+    assert [row["method"] for row in rows] == ["DNN", "SSLPE", "SSLAPD"]
+    assert 70 < float(rows[0]["accuracy"]) < 90 and float(rows[0]["log_likelihood"]) < 0
+    assert "(99.7)" in capsys.readouterr().out
+    assert matplotlib.image.imread(tmp_path / "new/figure2.png").std() > 0.1
+
+
+@pytest.mark.parametrize("name", ["stein", "active"])
+def test_the_kits_figures_are_drawn(name, tmp_path, monkeypatch):
+    if name == "active":
+        demo = needs("bssl_kit.demos.active", "classifier")
+        real = demo.BSSLClassifier
+        monkeypatch.setattr(demo, "BSSLClassifier", lambda **k: real(hidden=(8,), steps=5, **k))
+    figures.main([name, "--out", str(tmp_path)])
+    assert matplotlib.image.imread(tmp_path / f"{name}.png").std() > 0.1
+
+
+def test_an_unknown_name_is_refused_before_any_work(capsys):
+    with pytest.raises(SystemExit):
+        figures.main(["paper", "stien"])
+    assert "no figure is named stien" in capsys.readouterr().err
+
+
+def test_ctrl_c_while_writing_keeps_the_old_file(tmp_path, monkeypatch):
+    def interrupted(path, content):
+        path.write_text("half")
+        raise KeyboardInterrupt
+
+    (tmp_path / "a").write_text("old")
+    monkeypatch.setattr(Path, "write_bytes", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        figures.write(tmp_path / "a", b"new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

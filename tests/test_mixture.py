@@ -1,0 +1,130 @@
+import math
+
+import numpy as np
+import pytest
+from helpers import needs
+
+from bssl_kit import mixture
+from bssl_kit.mixture import fit_mixture
+
+RNG = np.random.default_rng(0)
+BLOBS = np.r_[RNG.normal(size=(300, 2)) @ [[1, 0.8], [0, 0.5]], RNG.normal(size=(100, 2)) + [9, -6]]
+AWKWARD = {
+    "duplicates": np.repeat(BLOBS[:4], 30, axis=0),
+    "a flat direction": np.c_[BLOBS, BLOBS @ [1, 2]],
+    "a constant column": np.c_[BLOBS, np.full(400, 0.1)],
+    "three points": BLOBS[:3],
+    "one point": BLOBS[:1],
+    "a tiny scale": 1e-8 * BLOBS,
+    "a large offset": 1e6 + BLOBS,
+}
+
+
+def test_digamma_is_the_slope_of_log_gamma():
+    x = np.array([0.01, 0.5, 1, 7.3, 400])
+    slope = [(math.lgamma(a * (1 + 1e-6)) - math.lgamma(a * (1 - 1e-6))) / (2e-6 * a) for a in x]
+    np.testing.assert_allclose(mixture.digamma(x), slope, rtol=1e-8)
+
+
+def test_one_update_matches_scikit_learn():
+    theirs = needs("sklearn.mixture", "classifier").BayesianGaussianMixture(
+        n_components=4,
+        reg_covar=0,
+        weight_concentration_prior=0.7,
+        mean_precision_prior=0.3,
+        mean_prior=[1, 2],
+        degrees_of_freedom_prior=3.5,
+        covariance_prior=[[2, 0.3], [0.3, 1]],
+    )
+    prior = mixture.Prior(0.7, np.array([1.0, 2]), 0.3, 3.5, np.array([[2, 0.3], [0.3, 1]]))
+    theirs._check_parameters(BLOBS)
+    gaps = []
+    for seed in 0, 1:
+        start = np.random.default_rng(seed).dirichlet(np.ones(4), len(BLOBS))
+        theirs._initialize(BLOBS, start)
+        q = mixture.update_components(BLOBS, start, prior)
+        for ours, expected in [
+            ((q.taken, q.left), theirs.weight_concentration_),
+            (q.mean, theirs.means_),
+            (q.scatter / q.dof[:, None, None], theirs.covariances_),
+            (mixture.update_responsibilities(BLOBS, q), theirs._e_step(BLOBS)[1]),
+        ]:
+            np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-8)
+        gaps.append(
+            mixture.lower_bound(start, q, prior) - theirs._compute_lower_bound(np.log(start), 0)
+        )
+    assert gaps[0] == pytest.approx(gaps[1], abs=1e-8)  # its bound leaves out constants
+
+
+def test_with_one_component_the_bound_is_the_log_evidence_by_quadrature():
+    x, prior = (
+        np.array([[0.3], [-1.0], [2.0]]),
+        mixture.Prior(1.0, np.zeros(1), 2.0, 4.0, np.eye(1)),
+    )
+    mean, precision = np.meshgrid(np.arange(-8, 8, 0.01), np.arange(0.005, 25, 0.01))
+
+    def normal(a, centre, p):
+        return np.sqrt(p / (2 * np.pi)) * np.exp(-p * (a - centre) ** 2 / 2)
+
+    joint = precision * np.exp(-precision / 2) / 4 * normal(mean, 0, 2 * precision)
+    evidence = np.sum(joint * np.prod([normal(a, mean, precision) for a in x], axis=0)) * 1e-4
+    one = np.ones((3, 1))
+    bound = mixture.lower_bound(one, mixture.update_components(x, one, prior), prior)
+    assert bound == pytest.approx(np.log(evidence / 4), abs=1e-4)  # all three take stick 1: 1/4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_unneeded_components_are_switched_off(seed):
+    fitted = fit_mixture(BLOBS, max_components=25, rng=seed)
+    assert len(fitted.weights) <= 3
+    np.testing.assert_allclose(fitted.weights[:2], [0.75, 0.25], atol=0.02)
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_points_fit_and_the_bound_never_falls(name):
+    points = AWKWARD[name]
+    fitted = fit_mixture(points)
+    assert np.all(np.diff(fitted.bounds) > -1e-9 * abs(fitted.bounds[-1]))
+    assert np.isfinite(fitted.log_density(np.r_[points, fitted.sample(50, 0)])).all()
+
+
+@pytest.mark.parametrize("points", [BLOBS, BLOBS[::20]], ids=["400", "20"])
+def test_the_density_integrates_to_one_and_samples_follow_it_in_random_order(points):
+    fitted, axis = fit_mixture(points), np.arange(-40, 40, 0.1) + 0.05
+    grid = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
+    mass = np.exp(fitted.log_density(grid)) * 0.01
+    assert mass.sum() == pytest.approx(1, abs=1e-6)
+    draws = fitted.sample(40_000, np.random.default_rng(0))
+
+    def moments(x):
+        return np.c_[x, x**2, x.prod(axis=1), x[:, 0] > 5]
+
+    for part in map(moments, (draws[:2000], draws)):
+        error = part.std(axis=0) / np.sqrt(len(part))
+        assert np.all(abs(part.mean(axis=0) - mass @ moments(grid)) < 4.5 * error)
+
+
+def test_a_banana_is_fitted_at_least_twice_as_well_as_by_one_gaussian():
+    noise = np.random.default_rng(0).normal(size=(20_200, 2))
+    x = np.c_[noise[:, 0], noise[:, 0] ** 2 + 0.5 * noise[:, 1]]
+    log_p = -np.sum(noise[200:] ** 2, axis=1) / 2 - np.log(np.pi)
+    kl = [
+        np.mean(log_p - fit_mixture(x[:200], max_components=k).log_density(x[200:]))
+        for k in (25, 1)
+    ]
+    assert kl[0] < kl[1] / 2
+
+
+@pytest.mark.parametrize(
+    "points, options, message",
+    [
+        ([[np.nan]], {}, "NaN"),
+        ([1, 2], {}, "rows, features"),
+        (np.zeros((0, 2)), {}, "empty"),
+        (BLOBS, {"max_components": 0}, "max_components"),
+        (np.zeros((30, 9000)), {}, "the limit is"),
+    ],
+)
+def test_bad_input_is_refused(points, options, message):
+    with pytest.raises(ValueError, match=message):
+        fit_mixture(points, **options)

@@ -1,0 +1,184 @@
+"""check_outputs on models that cannot load our weights."""
+
+import numpy as np
+import pytest
+from helpers import ROOT, edited, needs, report_of
+
+from bssl_kit import archive, cli
+from bssl_kit.oracle import check_outputs
+
+
+def recorded(case):
+    """A case's networks' outputs, as a user would record them, with only the final scalar."""
+    file = {key: a for key, a in case.items() if key.startswith(("data/", "output/", "model"))}
+    for key in case:
+        if key.startswith("value/") and key.endswith(("/z", "q_z_mean", "q_z_log_var")):
+            file[key.replace("value/", "output/")] = case[key]
+    for layer, log_var in archive.under("param/p_y_log_var", case).items():
+        file[f"output/weights/{layer}/mean"] = case[f"param/p_y/{layer}"]
+        file[f"output/weights/{layer}/std"] = np.exp(log_var / 2)
+    for name in "alpha", "labeled_weight", "n_labeled", "n_unlabeled":
+        file[f"setting/{name}"] = case[f"setting/{name}"]
+    return file | {"value/objective": case["value/objective"]}
+
+
+@pytest.mark.parametrize("model", ["sslpe", "sslapd", "m2", "vae"])
+@pytest.mark.parametrize("name", ["gaussian_sampled", "bernoulli_analytic"])
+def test_one_scalar_passes_and_the_kls_form_is_found(cases, model, name, tmp_path, capsys):
+    archive.write(tmp_path / "own.npz", recorded(cases[f"{model}_{name}"]))
+    assert cli.main(["check", str(tmp_path / "own.npz")]) == 0
+    text = capsys.readouterr().out
+    assert (
+        f"KL: {name.split('_')[1]} matched" in text and "not what is inside your networks" in text
+    )
+
+
+@pytest.fixture
+def file(cases):
+    return recorded(cases["sslapd_gaussian_analytic"])
+
+
+def test_rows_stacked_either_way_are_read_as_declared(file):
+    for key, a in archive.under("output/unlabeled", file).items():
+        if "q_y" not in key:
+            file[f"output/unlabeled/{key}"] = a.swapaxes(-2, -3).reshape(*a.shape[:-3], 21, -1)
+    assert check_outputs(file | {"setting/stacking": "by_row"}).verdict == "pass"
+    assert report_of(check_outputs, file | {"setting/stacking": "by_class"}).verdict == "fail"
+    with pytest.raises(ValueError, match="declare setting/stacking"):
+        check_outputs(file)
+
+
+def test_a_bayesian_layers_kl_is_checked_alone():
+    file = {
+        "model": "sslapd",
+        "output/weights/a/mean": [1.0, 0.0],
+        "output/weights/a/std": [0.5, 2.0],
+    }
+    file |= {"output/weights/b/mean": [[2.0]], "output/weights/b/log_var": [[0.0]]}
+    assert check_outputs(file | {"value/weight_kl": 3.625}).verdict == "pass"
+    assert report_of(check_outputs, file | {"value/weight_kl": 2.8125}).causes == ["weight_kl_mean"]
+
+
+def test_alpha_is_reported_but_never_fitted(file):
+    del file["setting/alpha"]
+    report = report_of(check_outputs, file)
+    assert report.verdict == "inconclusive" and "implies alpha = 1.7" in str(report)
+
+
+def test_positive_log_variances_draw_a_warning(file):
+    file["output/labeled/q_z_log_var"] = abs(file["output/labeled/q_z_log_var"])
+    assert "every labeled log-variance is positive" in str(report_of(check_outputs, file))
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"output/labeled/q_z_logvar": 1}, "did you mean output/labeled/q_z_log_var"),
+        ({"output/labeled/q_z_std": np.ones((6, 5))}, "two conventions"),
+        ({"output/labeled/z": np.ones((2, 5, 6))}, "must be"),
+        ({"output/labeled/z": np.full((2, 6, 5), np.nan)}, "NaN"),
+        ({"output/labeled/q_y_probs": np.ones((6, 3))}, "does not sum to 1"),
+        ({"data/y_labeled": [0, 1, 2, 0, 1, -1]}, "classes in 0..2"),
+        ({"loss/labeled": 1.0}, "declare setting/sign"),
+        ({"loss/labeled": 1.0, "setting/sign": "loss"}, "declare setting/reduction"),
+        ({"setting/sign": "minus"}, "loss or elbo"),
+    ],
+)
+def test_an_unclear_record_is_refused(file, change, message):
+    with pytest.raises(ValueError, match=message):
+        check_outputs(file | change)
+
+
+# ---- Two M2 models written as strangers would, each checked by a short recipe ----
+
+
+def stranger(kind, old="", new="", steps=150):
+    """The recipe's report on the model, edited as given, after some training on its own loss."""
+    torch = needs("torch")
+    torch.manual_seed(0)
+    y = torch.eye(3)[torch.arange(60) % 3]
+    x = torch.bernoulli(0.1 + 0.8 * y.repeat(1, 4))
+    source = edited(f"examples/m2_{kind}_loss.py", old, new)
+    model = source["M2"](12, 3, 4, alpha=0.4) if kind == "mean" else source["SSVAE"](12, 3, 4)
+    batch = (x[:10], y[:10], x[10:]) if kind == "mean" else (x,)
+    adam = torch.optim.Adam(model.parameters(), 0.003)
+    for _ in range(steps):
+        adam.zero_grad()
+        model(*batch).backward()
+        adam.step()
+    return report_of(needs(f"recipe_{kind}_loss").check, model, *batch)
+
+
+@pytest.mark.parametrize("kind", ["mean", "summed"])
+def test_a_strangers_m2_passes_by_a_recipe_of_25_lines(kind):
+    report = stranger(kind)
+    assert report.verdict == "pass", report
+    assert "sampled matched" in str(report)
+    assert kind == "summed" or "Effective alpha: 0.4 x n_labeled" in str(report)
+    assert len((ROOT / f"examples/recipe_{kind}_loss.py").read_text().splitlines()) <= 25
+
+
+@pytest.mark.parametrize(
+    "kind, old, new, cause",
+    [
+        ("mean", "bounds - torch.log", "bounds + torch.log", "entropy_sign"),
+        ("mean", ".view(self.y_dim, -1).t()", ".view(-1, self.y_dim)", "bounds_misaligned"),
+        ("mean", "(q * (bounds", "(q.detach() * bounds + q * (0", "q_y_detached"),
+        ("mean", "(0.5 * log_var).exp() *", "0.1 * (0.5 * log_var).exp() *", "noise_rescaled"),
+        ("mean", "+ self.alpha *", "- self.alpha *", "alpha_sign"),
+        (
+            "mean",
+            "randn_like(mu), mu",
+            "randn_like(mu).requires_grad_() - mu + mu.detach(), mu",
+            None,
+        ),
+        ("summed", ".log_prob(xs).sum(-1)", ".log_prob(xs).mean(-1)", "log_p_x_mean"),
+        ("summed", " - math.log(self.y_dim)", "", "label_prior_dropped"),
+    ],
+)
+def test_a_strangers_mistake_is_caught(kind, old, new, cause):
+    report = stranger(kind, old, new, steps=30)
+    assert report.verdict == "fail" and (cause is None or cause in report.causes), report
+
+
+def test_a_batch_on_which_mistakes_hide_is_inconclusive(file):
+    file["output/unlabeled/q_y_logits"] = np.zeros((7, 3))
+    file["value/unlabeled/entropy"] = np.full(7, np.log(3))
+    del file["value/objective"]
+    per_class = report_of(check_outputs, file)
+    assert per_class.verdict == "inconclusive" and "q_y_softmax_twice" in str(per_class)
+
+
+def test_an_epsilon_is_reported_as_one(file):
+    logits = 30 * file["output/labeled/q_y_logits"]
+    probs = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    del file["value/objective"]
+    file |= {"output/labeled/q_y_logits": logits, "value/labeled/log_q_y": np.log(probs + 1e-8)}
+    assert "Epsilon or clamp" in str(report_of(check_outputs, file))
+
+
+def test_the_jax_recipe_compares_gradients(cases):
+    jax, recipe = needs("jax"), needs("recipe_jax")
+    file = recorded(cases["vae_gaussian_analytic"])
+    x, jnp = file["data/x_unlabeled"], jax.numpy
+    outputs = {key: jnp.asarray(a) for key, a in archive.under("output", file).items()}
+    declared = {
+        "model": "vae",
+        "data/x_unlabeled": x,
+        "setting/sign": "loss",
+        "setting/reduction": "mean",
+    }
+
+    def loss_of(out, hold=lambda a: a):
+        mean, log_var = out["unlabeled/q_z_mean"], out["unlabeled/q_z_log_var"]
+        std = jnp.exp(out["unlabeled/p_x_log_var"] / 2)
+        fit = jax.scipy.stats.norm.logpdf(x, out["unlabeled/p_x_mean"], std).sum(-1).mean()
+        return (hold(mean) ** 2 + jnp.exp(log_var) - log_var - 1).sum(-1).mean() / 2 - fit
+
+    report = recipe.check(loss_of, outputs, declared)
+    expected = file["output/unlabeled/q_z_mean"] / 7
+    np.testing.assert_allclose(report.gradients["grad/unlabeled/q_z_mean"], expected, rtol=1e-6)
+    stopped = report_of(
+        recipe.check, lambda out: loss_of(out, jax.lax.stop_gradient), outputs, declared
+    )
+    assert stopped.first_difference == "grad/unlabeled/q_z_mean"

@@ -1,0 +1,69 @@
+"""Independent ports agree with the reference, and the oracle raises no false alarm on them."""
+
+import numpy as np
+import pytest
+from helpers import CASE_NAMES, edited, needs, report_of
+
+from bssl_kit.oracle import assert_matches, make_case
+
+torch, jax = needs("torch"), needs("jax")
+jax_port, pytorch_port = needs("jax_port"), needs("pytorch_port")
+
+
+def port_results(port, case, bits):
+    if port == "pytorch":
+        return pytorch_port.results_for(case, getattr(torch, f"float{bits}"))
+    with jax.enable_x64(bits == 64):
+        return jax_port.results_for(case)
+
+
+@pytest.mark.parametrize("port", ["pytorch", "jax"])
+@pytest.mark.parametrize("name", [name for name in CASE_NAMES if name.startswith("ssl")])
+def test_ports_match_every_value_and_gradient_in_both_precisions(cases, name, port):
+    case = cases[name]
+    results = port_results(port, case, 64)
+    assert set(results) == {key for key in case if key.startswith(("value/", "grad/"))}
+    for key, a in results.items():
+        a = np.asarray(a.detach() if port == "pytorch" else a)
+        np.testing.assert_allclose(a, case[key], rtol=0, atol=1e-9 * max(1, abs(case[key]).max()))
+    assert "float64" in str(assert_matches(case, results))
+    single = str(assert_matches(case, port_results(port, case, 32)))
+    assert "float32" in single
+    assert "hard" in name or "Not checkable" not in single
+
+
+def test_what_float32_cannot_resolve_is_reported_as_not_checkable(cases):
+    case = cases["sslapd_hard_tiny_variances_sampled"]
+    assert "Not checkable" in str(assert_matches(case, port_results("pytorch", case, 32)))
+
+
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_float32_passes_cases_at_other_sizes(seed):
+    case = make_case(
+        n_features=10 * seed,
+        n_classes=1 + seed,
+        hidden=(6 * seed,) * (1 + seed % 3),
+        seed=seed,
+        batch=(5, 3 * seed),
+        kl=("analytic", "sampled")[seed % 2],
+    )
+    assert assert_matches(case, port_results("pytorch", case, 32)).verdict == "pass"
+
+
+@pytest.mark.parametrize("port", [pytorch_port, jax_port], ids=["pytorch", "jax"])
+def test_ports_learn_the_moons_from_six_labels(port):
+    assert port.train_moons() > 0.98
+
+
+@pytest.mark.parametrize("model", ["sslpe", "sslapd", "m2"])
+def test_pyro_agrees_with_the_expected_bound(cases, model):
+    case = cases[f"{model}_exact"]
+    report = assert_matches(case, needs("pyro_port").results_for(case, 600))
+    assert "standard errors apart" in str(report)
+
+
+def test_pyro_without_the_label_factor_is_caught(cases):
+    needs("pyro")
+    port = edited("examples/pyro_port.py", "p_y.log_prob(y))", "0 * p_y.log_prob(y))")
+    results = port["results_for"](cases["sslpe_exact"], 600)
+    assert report_of(assert_matches, cases["sslpe_exact"], results).verdict == "fail"
