@@ -10,8 +10,10 @@ import resource
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from common import header, load, mean_and_error, np, random_labels, row, scores  # isort: skip
 
@@ -22,10 +24,10 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.semi_supervised import LabelSpreading, SelfTrainingClassifier
 
 import bssl_ref as ref
+from bssl_kit import classifier, graph, guided
 from bssl_kit.baselines import train_m2
-from bssl_kit.classifier import BSSLClassifier, scaling
+from bssl_kit.classifier import BSSLClassifier
 from bssl_kit.demos.active import label_in_rounds, moons_start
-from bssl_kit.graph import guess_classes
 from bssl_ref import Array
 
 SETS = {"digits": 5, "pendigits": 5, "dry_bean": 5, "banknote": 5, "mnist": 10}  # labels a class
@@ -38,6 +40,7 @@ METHODS = [
     "The paper's objective",
     "M2",
 ]
+swap = patch.multiple
 
 
 def masked(y: Array, labeled: Array) -> Array:
@@ -93,21 +96,34 @@ def accuracy(folder: Path, methods: list[str]) -> None:
 
 
 def ablation(folder: Path) -> None:
-    """The graph's own accuracy, on the hidden labels of up to 20,000 training rows."""
-    data = {name: [a[:20_000] for a in load(name, folder)[:2]] for name in SETS}
-    header("Graph", *SETS, "Mean")
-    for title, options in [
-        ("As shipped", {}),
-        ("Without the learned views", {"learn_views": False}),
-        ("Without smoothing", {"smooth": False}),
-    ]:
+    """Accuracy and log-likelihood on the hidden labels of up to 10,000 training rows."""
+    data = {name: [a[:10_000] for a in load(name, folder)[:2]] for name in SETS}
+    data["moons"] = list(ref.two_moons(10_000, 0))
+
+    def graph_alone(x: Array, y: Array) -> Array:
+        shift, scale = classifier.scaling(x)
+        return graph.guess_classes((x - shift) / scale, y)
+
+    def whole(x: Array, y: Array) -> Array:
+        return BSSLClassifier(random_state=0).fit(x, y).predict_proba(x)
+
+    variants: list[tuple[str, Any, Any]] = [
+        ("The graph alone", graph_alone, nullcontext()),
+        ("... on standardised columns", graph_alone, swap(classifier, scaling=ref.standardization)),
+        ("... without thinning", graph_alone, swap(graph, THINNING=0)),
+        ("... without learned views", graph_alone, swap(graph, learned_views=lambda *_: [])),
+        ("... without smoothing", graph_alone, swap(graph, SMOOTHING_ROUNDS=0)),
+        ("The graph and the model", whole, nullcontext()),
+        ("... without tempering", whole, swap(guided, MIN_ROWS=0)),
+    ]
+    header("Variant", *data, "Mean")
+    for title, method, change in variants:
         means = []
         for name, (x, y) in data.items():
-            shift, scale = scaling(x)
-            draws = [masked(y, random_labels(y, SETS[name], seed)) for seed in range(3)]
-            guesses = [guess_classes((x - shift) / scale, labels, **options) for labels in draws]
-            means.append(np.mean([scores(probs, y)[0] for probs in guesses]))
-        row(title, *(f"{m:.1f}" for m in [*means, np.mean(means)]))
+            draws = [masked(y, random_labels(y, SETS.get(name, 3), s)) for s in range(5, 8)]
+            with change:
+                means.append(np.mean([scores(method(x, labels), y) for labels in draws], axis=0))
+        row(title, *(f"{m[0]:.1f} / {m[1]:.2f}" for m in [*means, np.mean(means, axis=0)]))
 
 
 def active(folder: Path) -> None:

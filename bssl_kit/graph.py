@@ -15,13 +15,18 @@ __all__: list[str] = []
 NEIGHBORS = 15
 MAX_DIMENSIONS = 50
 SHARPNESS = 2.5
+THINNING = 4
+SMOOTHING_ROUNDS = 10
 
 
 def neighbor_graph(x: Array) -> sparse.csr_array:
     """Symmetric edge weights, (n, n), that fall with distance on each row's own scale."""
     n, k = len(x), min(NEIGHBORS, len(x) - 1)
     distance, index = NearestNeighbors(n_neighbors=k).fit(x).kneighbors()
-    weight = np.exp(-6 * (distance / np.maximum(distance[:, -1:], 1e-12)) ** 2)
+    reach = np.maximum(distance[:, -1], 1e-12)
+    # With many rows, strays bridge the gaps between classes. So the sparsest quarter pull less.
+    pull = np.minimum(np.quantile(reach, 0.75) / reach, 1) ** (THINNING / 2) + 1e-3
+    weight = np.exp(-6 * (distance / reach[:, None]) ** 2) * pull[:, None] * pull[index]
     edges = sparse.csr_array((weight.ravel(), index.ravel(), k * np.arange(n + 1)), shape=(n, n))
     return (edges + edges.T) / 2
 
@@ -80,7 +85,7 @@ def learned_views(x: Array, gaussian: Array, found: Array) -> list[Array]:
     return [np.hstack([x, separating]), class_geometry(x, found, 0.1)[0]]
 
 
-def guess_classes(x: Array, y: Array, *, learn_views: bool = True, smooth: bool = True) -> Array:
+def guess_classes(x: Array, y: Array) -> Array:
     """Class probabilities, (n, K), for the rows of x. y is -1 where a row is unlabeled."""
     points, node = np.unique(x, axis=0, return_inverse=True)  # copies would crowd out neighbours
     node, one_hot = node.ravel(), np.eye(y.max() + 1)
@@ -97,18 +102,16 @@ def guess_classes(x: Array, y: Array, *, learn_views: bool = True, smooth: bool 
     gaussian = gaussian_classes(points, known)
     graphs = [neighbor_graph(points)]
     votes = [harmonic(graphs[0], known, gaussian)]
-    if learn_views:
-        found = np.where(labeled, known, one_hot[votes[0].argmax(axis=1)])
-        graphs += map(neighbor_graph, learned_views(points, gaussian, found))
-        votes += [harmonic(edges, known, gaussian) for edges in graphs[1:]]
+    found = np.where(labeled, known, one_hot[votes[0].argmax(axis=1)])
+    graphs += map(neighbor_graph, learned_views(points, gaussian, found))
+    votes += [harmonic(edges, known, gaussian) for edges in graphs[1:]]
     # Far from the labels harmonic scores are nearly flat, so each vote is scaled by its spread.
     logits = SHARPNESS * np.mean([v / max((v - v.mean(axis=0)).std(), 1e-6) for v in votes], axis=0)
     probs = np.where(labeled, known, np.exp(log_softmax(logits)))
 
     edges = sum(graphs[1:], graphs[0])
     walk = sparse.diags_array(1 / edges.sum(axis=1)) @ edges
-    for _ in range(10 * smooth):  # each row leans towards what the rows two steps away believe
-        probs = np.where(
-            labeled, known, np.exp(log_softmax(logits / 2 + 3 * (walk @ (walk @ probs))))
-        )
+    for _ in range(SMOOTHING_ROUNDS):  # each row leans towards the rows two steps away
+        leaning = logits / 2 + 3 * (walk @ (walk @ probs))
+        probs = np.where(labeled, known, np.exp(log_softmax(leaning)))
     return probs[node]

@@ -17,6 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator  # noqa: E402
 
 from bssl_kit import archive  # noqa: E402
 from bssl_kit.classifier import BSSLClassifier, scaling  # noqa: E402
+from bssl_kit.graph import guess_classes  # noqa: E402
 from bssl_ref import two_moons  # noqa: E402
 
 TRUTH = np.arange(150) % 3
@@ -53,6 +54,14 @@ def test_unlabeled_rows_teach_it_the_moons_from_four_random_labels():
     for k in 0, 1:
         labels[np.flatnonzero(y == k)[:2]] = k
     assert BSSLClassifier(random_state=0).fit(x, labels).score(*test) > 0.97
+
+
+def test_stray_rows_between_the_moons_do_not_carry_labels_across():
+    x, y = two_moons(10_000, 107)
+    labels = np.full(len(y), -1)
+    for k in 0, 1:
+        labels[np.flatnonzero(y == k)[:3]] = k
+    assert np.mean(guess_classes(x / x.std(axis=0), labels).argmax(axis=1) == y) > 0.995
 
 
 def test_the_papers_objective_is_one_argument_away(monkeypatch):
