@@ -16,18 +16,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import autograd.numpy as np
 from autograd import value_and_grad
-from autograd.extend import SparseObject, defvjp, primitive, vspace
-from autograd.tracer import getval
+from autograd.extend import SparseObject, defvjp, defvjp_argnums, primitive, vspace
 from numpy import s_  # s_[a:b] is the index that [a:b] uses
 from numpy.typing import ArrayLike, NDArray
-
-if TYPE_CHECKING:
-    import numpy as np
-else:
-    import autograd.numpy as np
 
 __all__ = [
     "AdamState", "Model", "Settings", "adam_step", "gaussian_kl", "gibbs_predict", "init_params",
@@ -55,9 +50,10 @@ def bernoulli_log_density(x: Array, logits: Array) -> Array:
     return np.sum(x * logits - np.logaddexp(0.0, logits), axis=-1)
 
 
+@primitive
 def log_softmax(logits: Array) -> Array:
     """Class log-probabilities, (..., K). The shift cancels; it only keeps exp from overflowing."""
-    shifted = logits - getval(logits).max(axis=-1, keepdims=True)
+    shifted = logits - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.sum(np.exp(shifted), axis=-1, keepdims=True))
 
 
@@ -76,8 +72,8 @@ def pick_class(probs: Array, uniform: Array) -> Array:
     return np.sum(np.cumsum(probs[..., :-1], axis=-1) <= uniform[..., None], axis=-1)
 
 
-# ---- Networks. The three small primitives are for speed: each does what its docstring says, ----
-# ---- and defvjp gives autograd its derivative. Nothing in the paper depends on them.        ----
+# ---- For speed, autograd treats log_softmax and these two as single operations, and is told ----
+# ---- their derivatives. Their docstrings are all that you need: skip to "Networks".         ----
 
 
 @primitive
@@ -87,17 +83,11 @@ def _part(a: Array, index: Any, shape: tuple[int, ...] | None = None) -> Array:
 
 
 @primitive
-def _dense(h: Array, w: Array, b: Array | float) -> Array:
-    """h @ w + b, as one matrix product however many leading axes h has."""
-    out = h.reshape(-1, len(w)) @ w
+def _dense(h: Array, w: Array, b: Array | float, relu: bool = False) -> Array:
+    """h @ w + b, over any leading axes. relu first overwrites h with max(h, 0)."""
+    out = (np.maximum(h, 0.0, out=h) if relu else h).reshape(-1, len(w)) @ w
     out += b
     return out.reshape(*h.shape[:-1], w.shape[1])
-
-
-@primitive
-def _relu(h: Array) -> Array:
-    """max(h, 0), with derivative 0 at 0."""
-    return np.maximum(h, 0.0)
 
 
 def _part_vjp(_: Array, a: Array, *where: Any) -> Callable[[Array], Any]:
@@ -108,14 +98,22 @@ def _part_vjp(_: Array, a: Array, *where: Any) -> Callable[[Array], Any]:
     return lambda g: SparseObject(vspace(a), lambda total: add_into(total, g))
 
 
+def _dense_vjp(wanted: Sequence[int], _: Array, args: Any, options: Any) -> Callable[[Array], Any]:
+    def gradient(which: int, g: Array, h: Array, w: Array) -> Array:
+        if which > 0:
+            return h.reshape(-1, len(w)).T @ g if which == 1 else g.sum(axis=0)  # of w, or of b
+        of_h = (g @ w.T).reshape(h.shape)
+        return np.multiply(of_h, h > 0, out=of_h) if options.get("relu") else of_h
+
+    return lambda g: [gradient(i, g.reshape(-1, g.shape[-1]), *args[:2]) for i in wanted]
+
+
+defvjp(log_softmax, lambda out, _: lambda g: g - np.exp(out) * g.sum(axis=-1, keepdims=True))
 defvjp(_part, _part_vjp)
-defvjp(_relu, lambda _, h: lambda g: g * (h > 0))
-defvjp(
-    _dense,
-    lambda _, h, w, b: lambda g: (g.reshape(-1, w.shape[1]) @ w.T).reshape(h.shape),
-    lambda _, h, w, b: lambda g: h.reshape(-1, len(w)).T @ g.reshape(-1, w.shape[1]),
-    lambda _, h, w, b: lambda g: g.reshape(-1, len(b)).sum(axis=0),
-)
+defvjp_argnums(_dense, _dense_vjp)
+
+
+# ---- Networks ----
 
 
 def init_mlp(sizes: Sequence[int], rng: np.random.Generator) -> Network:
@@ -138,7 +136,7 @@ def mlp(net: Network, first: Array, second: Array | None = None) -> Array:
     else:
         h = _dense(first, _part(w, s_[:n]), b) + _dense(second, _part(w, s_[n:]), 0.0)
     for w, b in zip(net[2::2], net[3::2], strict=True):
-        h = _dense(_relu(h), w, b)
+        h = _dense(h, w, b, relu=True)
     return h
 
 
@@ -268,7 +266,7 @@ def draw_weights(params: Params, noise: Network) -> Network:
 
 
 def flatten(arrays: Sequence[Array]) -> Array:
-    return np.concatenate([np.ravel(a) for a in arrays])
+    return np.concatenate([a if a.ndim == 1 else np.ravel(a) for a in arrays])
 
 
 def weight_kl(means: Network, log_vars: Network) -> Any:
@@ -335,11 +333,13 @@ class AdamState(NamedTuple):
 def adam_step(state: AdamState, gradient: Array, learning_rate: float) -> AdamState:
     """One step down the gradient (Kingma and Ba, 2015), with the usual 0.9, 0.999 and 1e-8."""
     step = state.step + 1
-    mean = (state.mean_gradient - gradient) * 0.9 + gradient
-    square = gradient**2 * 0.001 + state.mean_square * 0.999
+    mean = (gradient - state.mean_gradient) * 0.1 + state.mean_gradient
+    square = (gradient**2 - state.mean_square) * 0.001 + state.mean_square
     mean_bias, root_bias = 1 - 0.9**step, (1 - 0.999**step) ** 0.5  # both averages began at 0
-    move = mean / (square**0.5 + 1e-8 * root_bias) * (-learning_rate * root_bias / mean_bias)
-    return AdamState(move + state.position, mean, square, step)
+    rate, epsilon = learning_rate * root_bias / mean_bias, 1e-8 * root_bias
+    # position - rate * mean / (sqrt(square) + epsilon), in an order that needs one new array
+    position = (square**0.5 + epsilon) ** -1 * mean * -rate + state.position
+    return AdamState(position, mean, square, step)
 
 
 def unflatten(vector: Array, like: Params) -> Params:

@@ -286,10 +286,7 @@ def test_the_unlabeled_bound_peaks_at_the_log_sum_exp_of_the_labeled_ones():
 
 def test_bayes_by_backprop_recovers_a_conjugate_posterior():
     rng = np.random.default_rng(2)
-    design = np.linalg.qr(rng.normal(size=(12, 2)))[0] * [
-        3.0,
-        1.0,
-    ]  # so mean-field is exact
+    design = np.linalg.qr(rng.normal(size=(12, 2)))[0] * [3.0, 1.0]  # so mean-field is exact
     y = design @ [1.0, -2.0] + rng.normal(size=12)
     var = 1 / (1 + np.sum(design**2, axis=0))
 
@@ -510,7 +507,7 @@ def test_resumed_training_equals_uninterrupted_training():
 
 def test_each_step_sees_a_fresh_batch_fresh_noise_and_the_whole_data_sets_size(monkeypatch):
     calls, objective = [], ref.objective
-    monkeypatch.setattr(ref, "objective", lambda *a: calls.append(a[1:]) or objective(*a))
+    monkeypatch.setattr(ref, "objective", lambda *a, **_: calls.append(a[1:]) or objective(*a))
     model = fit(steps=60, warmup=0.5, batch_size=50, n_samples=3, labeled_weight=1, alpha=0.6)
     data, noise, settings = zip(*calls, strict=True)
     rows = np.unique(np.concatenate([d["x_unlabeled"] for d in data]), axis=0)

@@ -85,8 +85,8 @@ def claims(seeds: int) -> None:
             for seed in range(seeds):
                 x, y, *test = figures.moons_data(seed)
                 i = random_labels(y, per_class, seed)
-                labeled = (x[i], y[i]) if per_class else (ref.SIX_X, ref.SIX_Y)
-                model = ref.train(*labeled, x, bayesian=method == "SSLAPD", rng=seed, **options)
+                x_l, y_l = (x[i], y[i]) if per_class else (ref.SIX_X, ref.SIX_Y)
+                model = ref.train(x_l, y_l, x, bayesian=method == "SSLAPD", rng=seed, **options)
                 runs.append(figures.score(model, *test))
             row(title, method, *accuracy_cells(np.array(runs)))
 

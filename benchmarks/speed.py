@@ -56,12 +56,12 @@ def matmul_step(run_step: Step) -> Step:
     """The matrix products of the reference's step, forward and backward, and nothing else."""
     products, dense = [], ref._dense
 
-    def record(h: Any, w: Any, b: Any) -> Any:
+    def record(h: Any, w: Any, b: Any, relu: bool = False) -> Any:
         rows, (n_in, n_out) = h.size // w.shape[0], w.shape
         a, m, g = np.ones((rows, n_in)), np.ones((n_in, n_out)), np.ones((rows, n_out))
         traced = not isinstance(h, np.ndarray)  # data needs no gradient
         products.extend([(a, m), (a.T, g)] + [(g, m.T)] * traced)
-        return dense(h, w, b)
+        return dense(h, w, b, relu=relu)
 
     ref._dense = record
     run_step()
@@ -76,7 +76,7 @@ def implementations(size: str) -> dict[str, Step]:
     s = ref.Settings(n_labeled=n_labeled, n_unlabeled=10_000, alpha=2000, labeled_weight=20)
     params = ref.init_params(d, k, rng, n_latent=z, hidden=hidden)
     model = ref.Model(params, s, np.zeros(d), np.ones(d))
-    loss = ref.batch_loss(model, *arrays, batch_size=100, warmup_steps=0)
+    loss = ref.batch_loss(model, arrays[0], arrays[1], arrays[2], 100, warmup_steps=0)
     run = ref.minimize(loss, params, steps=10**6, learning_rate=RATE)
 
     def tensors(dtype: torch.dtype) -> list[torch.Tensor]:

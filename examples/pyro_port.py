@@ -62,6 +62,8 @@ class Model(nn.Module):
         if "p_y_log_var" in self.nets:
             priors = [dist.Normal(torch.zeros_like(w), 1).to_event(w.ndim) for w in w_y]
             w_y = [pyro.sample(f"w_{i}", prior) for i, prior in enumerate(priors)]
+        q_y = dist.Categorical(logits=mlp(list(self.nets["q_y"]), x_l))
+        pyro.factor("alpha_term", self.s["alpha"] * q_y.log_prob(y_l).mean())
         uniform = dist.Categorical(logits=0 * self.classes[0])
         for name, x, known, scale in self.batches(x_l, y_l, x_u):
             with pyro.plate(name, len(x)), poutine.scale(scale=scale):
@@ -74,8 +76,6 @@ class Model(nn.Module):
                     pyro.factor(f"log_p_y_{name}", p_y.log_prob(y))
                 out = mlp(list(self.nets["p_x"]), *([z] if w_y else [z, self.classes[y]]))
                 pyro.sample(f"x_{name}", gaussian(out, self.s["min_variance"]), obs=x)
-        q_y = dist.Categorical(logits=mlp(list(self.nets["q_y"]), x_l))
-        pyro.factor("alpha_term", self.s["alpha"] * q_y.log_prob(y_l).mean())
 
     def guide(self, x_l: Tensor, y_l: Tensor, x_u: Tensor) -> None:
         if "p_y_log_var" in self.nets:

@@ -34,7 +34,7 @@ def rounding(precision: str, seed: int) -> Patch:
     rng, eps = np.random.default_rng(seed), np.finfo(precision).eps
 
     def blurred(f: Callable[..., Array]) -> Callable[..., Array]:
-        return lambda *args: (a := f(*args)) * (1 + eps * rng.standard_normal(a.shape))
+        return lambda *args, **kw: (a := f(*args, **kw)) * (1 + eps * rng.standard_normal(a.shape))
 
     functions = [ref._dense, ref.reparameterize, stein.attraction, stein.repulsion]
     return {f.__name__: blurred(f) for f in functions} | {"recorded": blurred(lambda a: a)}

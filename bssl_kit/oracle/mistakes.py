@@ -151,7 +151,7 @@ add("head_is_log_std", "a Gaussian head is read as a log standard deviation",
 add("softplus_on_log_var", "a softplus keeps every log-variance positive",
     "leave a log-variance linear", gaussian_head=head_with(lambda v: np.logaddexp(0.0, v)))
 add("relu_on_output", "ReLU follows the last layer too", "leave the last layer linear",
-    mlp=lambda *args: ref._relu(ref.mlp(*args)))
+    mlp=lambda *args: np.maximum(ref.mlp(*args), 0.0))
 add("variance_floor_ignored", "the decoder's variance lacks min_variance",
     "use min_variance + exp(raw)",
     decode=lambda out, s: ref.decode(out, replace(s, min_variance=0)))
