@@ -6,7 +6,7 @@ Read from the top: each function uses only those above it. There are four networ
     p_x   p(x|z)      the decoder          q_z   q(z|x,y)   the encoder
     p_y   p(y|z,x)    the label network    q_y   q(y|x)     a first guess at the label
 
-The weights W_y of p_y are a point estimate (SSLPE) or have a Gaussian posterior (SSLAPD).
+p_y's weights, W_y, have a Point Estimate (SSLPE) or an Approximate Posterior Distribution (SSLAPD).
 Shapes: D features, K classes, Z latent dimensions, B rows, L samples of z, T Gibbs steps.
 Noise is an argument, so the bounds and the Gibbs chain are pure functions that can be checked.
 """
@@ -34,6 +34,11 @@ Array = NDArray[Any]
 Network = list[Array]  # [w0, b0, w1, b1, ...], each w shaped (in, out)
 Params = dict[str, Network]  # q_y, q_z, p_x, p_y and, in SSLAPD, p_y_log_var
 Terms = dict[str, Array]
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
 
 
 # ---- Densities. Each sums over the last axis and keeps its normalising constant. ----
@@ -155,19 +160,23 @@ class Settings:
 
     n_labeled: int  # rows in the whole data set, not in the batch
     n_unlabeled: int
-    alpha: float  # Eq. 9's weight on log q(y|x); the paper has 0.1 * n_labeled
+    alpha: float  # Eq. 9's weight on the mean log q(y|x); the paper has 0.1 * n_labeled
     labeled_weight: float = 1.0  # how many times each labeled row counts; the paper has 1
     likelihood: str = "gaussian"  # p(x|z): "gaussian" (Eq. 2) or "bernoulli"
     kl: str = "analytic"  # the KL of z: "analytic" (Eq. 6) or "sampled" (Eq. 7)
     min_variance: float = 0.0  # added to the decoder's variance; the paper has 0
     kl_z_weight: float = 1.0  # below 1 only during warm-up
 
+    def __post_init__(self) -> None:
+        require(self.likelihood in ("gaussian", "bernoulli"), "likelihood is gaussian or bernoulli")
+        require(self.kl in ("analytic", "sampled"), "kl must be analytic or sampled")
+
 
 def init_params(
     n_features: int, n_classes: int, rng: np.random.Generator, *, n_latent: int = 5,
     hidden: Sequence[int] = (128, 128), likelihood: str = "gaussian", bayesian: bool = True,
 ) -> Params:
-    """Fresh networks. In SSLAPD p_y holds the means of q(W_y). It and q(z|x,y) start narrow."""
+    """Fresh networks. In SSLAPD, p_y and p_y_log_var hold q(W_y)'s means and log-variances."""
     n_decoded = 2 * n_features if likelihood == "gaussian" else n_features
     params = {
         "q_y": init_mlp([n_features, *hidden, n_classes], rng),
@@ -175,14 +184,14 @@ def init_params(
         "p_x": init_mlp([n_latent, *hidden, n_decoded], rng),
         "p_y": init_mlp([n_latent + n_features, *hidden, n_classes], rng),
     }
-    params["q_z"][-1][n_latent:] = -3.0
+    params["q_z"][-1][n_latent:] = -3.0  # the bias of the log-variances: q(z|x,y) starts narrow
     if bayesian:
         params["p_y_log_var"] = [np.full(a.shape, -6.0) for a in params["p_y"]]
     return params
 
 
 def encode(params: Params, x: Array, y_one_hot: Array | None, noise: Array) -> Terms:
-    """q(z|x,y), and L draws from it. The noise and z are (L, ..., Z)."""
+    """q(z|x,y), and L draws from it. The noise and z are (L, ..., Z). A VAE has no y."""
     mean, log_var = gaussian_head(mlp(params["q_z"], x, y_one_hot))
     return {"q_z_mean": mean, "q_z_log_var": log_var, "z": reparameterize(mean, log_var, noise)}
 
@@ -221,7 +230,7 @@ def every_class(n_classes: int) -> Array:
 
 
 def sampled_kl(z: Array, mean: Array, log_var: Array) -> Array:
-    """Eq. 7's estimate of the KL: log q(z|x,y) - log p(z), averaged over the L draws of z."""
+    """Eq. 7's KL: log q(z|x,y) - log p(z), averaged over L draws. The paper misprints q(z|x)."""
     log_ratio = gaussian_log_density(z, mean, log_var) - gaussian_log_density(z, 0.0, 0.0)
     return np.mean(log_ratio, axis=0)
 
@@ -379,11 +388,6 @@ MAX_CLASSES = 1000
 MAX_STEP_SIZE = 50_000_000  # rows times network units in one training step: about 2 GB
 
 
-def require(condition: Any, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
-
-
 def check_numbers(low: float, kind: type = Real, **values: Any) -> None:
     noun = "an integer" if kind is Integral else "a finite number"
     for name, value in values.items():
@@ -394,7 +398,8 @@ def check_numbers(low: float, kind: type = Real, **values: Any) -> None:
 def as_rows(name: str, x: ArrayLike, n_features: int | None = None) -> Array:
     """x as a finite float64 array, (B, D)."""
     try:
-        rows = np.asarray(x).astype(float, casting="same_kind", copy=False)
+        rows = np.asarray(a.tolist() if (a := np.asarray(x)).dtype == object else a)
+        rows = rows.astype(float, casting="same_kind", copy=False)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a table of real numbers: {error}") from None
     if n_features and rows.shape == (0,):
@@ -409,7 +414,7 @@ def as_rows(name: str, x: ArrayLike, n_features: int | None = None) -> Array:
 
 def as_labeled(x: ArrayLike, y: ArrayLike, n_classes: int | None) -> tuple[Array, Array, int]:
     """The labeled rows, their classes as integers, and K."""
-    labels = np.asarray(y)
+    labels = np.array(np.asarray(y).tolist())  # which also unpacks an array of objects
     require(labels.size, "y_labeled is empty: at least one labeled row is needed")
     rows = as_rows("x_labeled", x)
     require(labels.shape == (len(rows),), f"y_labeled must be ({len(rows)},), not {labels.shape}")
@@ -428,7 +433,7 @@ def check_size(hidden: Sequence[int], n_rows: int, n_other_units: int) -> None:
     require(isinstance(hidden, Sequence), f"hidden must be a sequence of widths, not {hidden!r}")
     check_numbers(1, Integral, **{f"hidden[{i}]": width for i, width in enumerate(hidden)})
     size = (n_rows + max(hidden, default=0)) * (3 * sum(hidden) + n_other_units)
-    cause = f"classes x batch_size x n_samples x units is {size:,}"
+    cause = f"a step's rows (in train, classes x batch_size x n_samples) x units is {size:,}"
     require(size <= MAX_STEP_SIZE, f"{cause}; the limit is {MAX_STEP_SIZE:,}")
 
 
@@ -484,9 +489,9 @@ def train(
 ) -> Model:
     """Fit SSLAPD, or SSLPE with bayesian=False. Classes are 0 to K-1.
 
-    Eq. 9 as printed is labeled_weight=1, alpha=0.1 * n_labeled, warmup=0, min_variance=0. It
-    drowns a few labels in the unlabeled rows, so by default the labels together weigh as much as
-    a fifth of those rows, at least 2,000, and alpha is ten times that. The KL of z grows from half
+    Eq. 9 as printed is labeled_weight=1, alpha=0.1 * n_labeled, warmup=0, min_variance=0, on
+    standardized x. It drowns a few labels. So with m = max(n_unlabeled / 5, 2000, n_labeled), the
+    defaults are labeled_weight = m / n_labeled and alpha = 10 m. The KL of z grows from half
     weight over the first `warmup` of the steps: 0.15 in SSLAPD, 0 in SSLPE. callback(model, loss)
     follows each step; give one of its models as `resume`, all else as it was, to carry on from it.
     """
@@ -498,14 +503,13 @@ def train(
     alpha = 10 * label_mass if alpha is None else alpha
     warmup = 0.15 * bayesian if warmup is None else warmup
     weights: Any = {"labeled_weight": labeled_weight, "alpha": alpha, "min_variance": min_variance}
-    check_numbers(0, **weights, warmup=warmup, learning_rate=learning_rate)
+    check_numbers(0, **weights, warmup=warmup)
     require(warmup <= 1, f"warmup is a fraction of the steps, at most 1, not {warmup}")
-    require(learning_rate > 0, "learning_rate must be above 0")
+    check_numbers(1e-12, learning_rate=learning_rate)
     check_numbers(1, Integral, steps=steps, n_latent=n_latent)
     check_numbers(1, Integral, batch_size=batch_size, n_samples=n_samples)
     n_rows = n_samples * (min(batch_size, n_l) + n_classes * min(batch_size, len(x_u)))
     check_size(hidden, n_rows, 4 * n_features + 3 * n_latent + n_classes)
-    require(likelihood in ("gaussian", "bernoulli"), "likelihood must be gaussian or bernoulli")
     shift, scale = standardization(np.concatenate([x_l, x_u]))
     if likelihood == "bernoulli":
         shift, scale = np.zeros(n_features), np.ones(n_features)
@@ -520,6 +524,7 @@ def train(
     )
     model = replace(resume or Model(params, settings, shift, scale, None, seed), settings=settings)
     require(vspace(model.params) == vspace(params), "resume has networks of other shapes")
+    require(not model.adam or model.adam.step < steps, "resume has no steps left: raise steps")
     loss = batch_loss(model, x_l, y_l, x_u, batch_size, n_samples, warmup_steps=warmup * steps)
     run = minimize(loss, model.params, steps=steps, learning_rate=learning_rate, state=model.adam)
     for params, adam, value in run:
@@ -537,7 +542,7 @@ def train_dnn(
     """The paper's baseline: a network like q(y|x), fitted to the labeled rows alone."""
     x, y, n_classes = as_labeled(x_labeled, y_labeled, n_classes)
     check_numbers(1, Integral, steps=steps)
-    check_numbers(0, learning_rate=learning_rate)
+    check_numbers(1e-12, learning_rate=learning_rate)
     check_size(hidden, len(x), x.shape[1] + n_classes)
     shift, scale = standardization(x if standardize else np.zeros_like(x))
     x, y_one_hot = (x - shift) / scale, np.eye(n_classes)[y]
@@ -592,7 +597,8 @@ def chain_averages(
         with np.errstate(all="ignore"):
             block = (x[start : start + 256] - model.shift) / model.scale
             probs = gibbs_predict(model.params, block, w_y, noise, uniforms).mean(axis=1)
-        require(np.isfinite(probs).all(), "x is too far from the training rows: q(z|x,y) overflows")
+        bad = start + np.flatnonzero(~np.isfinite(probs).all(axis=(0, 2)))
+        require(not len(bad), f"x is too far from the training rows, first in row {bad[:1].sum()}")
         yield probs
 
 
@@ -612,10 +618,7 @@ def predict_proba(
 
 
 def sample(model: Model, n: int, rng: np.random.Generator | int) -> tuple[Array, Array]:
-    """Eq. 1-3 and 14 in turn: n rows in the data's units, (n, D), and their classes, (n,).
-
-    The rows share one draw of W_y, as the rows of a data set do.
-    """
+    """Eq. 1-3 and 14: n rows in the data's units, and their classes under one draw of W_y."""
     check_numbers(1, Integral, n=n)
     require("p_y" in model.params, "model must be SSLPE or SSLAPD to generate rows")
     params, rng = model.params, np.random.default_rng(rng)

@@ -503,6 +503,8 @@ def test_resumed_training_equals_uninterrupted_training():
     resumed = fit(resume=seen[4], warmup=0.8)
     assert seen[4].adam.step == 5
     assert np.array_equal(resumed.adam.position, whole.adam.position)
+    with pytest.raises(ValueError, match="resume has no steps left"):
+        fit(resume=whole)
 
 
 def test_each_step_sees_a_fresh_batch_fresh_noise_and_the_whole_data_sets_size(monkeypatch):
@@ -538,7 +540,10 @@ def test_units_do_not_change_the_model():
     np.testing.assert_allclose(converted, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("convert", [np.ndarray.tolist, np.int16, np.float32, np.asfortranarray])
+@pytest.mark.parametrize(
+    "convert",
+    [np.ndarray.tolist, np.int16, np.float32, np.asfortranarray, np.vectorize(float, "O")],
+)
 def test_lists_integers_and_float32_give_the_same_model(convert):
     x, u = np.round(10 * ref.SIX_X), np.round(10 * MOONS)
     ours = fit(convert(x), convert(ref.SIX_Y), convert(u))
@@ -611,8 +616,13 @@ def test_prediction_refuses_what_it_cannot_answer():
     model = fit()
     with pytest.raises(ValueError, match="x has 3 columns"):
         ref.predict_proba(model, [[1, 2, 3]])
-    with pytest.raises(ValueError, match="x is too far"):
-        ref.predict_proba(model, [[1e300, -1e300]])
+    with pytest.raises(ValueError, match="x is too far.*row 300"):
+        ref.predict_proba(model, [*MOONS, [1e300, -1e300]])
+
+
+def test_a_misspelt_form_of_the_kl_is_not_taken_for_the_other():
+    with pytest.raises(ValueError, match="kl must be"):
+        ref.Settings(n_labeled=1, n_unlabeled=1, alpha=1, kl="analytical")
 
 
 def test_divergence_stops_at_its_step():
