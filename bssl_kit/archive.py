@@ -38,6 +38,7 @@ def check_format(arrays: Arrays) -> None:
 
 def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
     """One array, after checking that its header promises no more than the member holds."""
+    require(not member.filename.endswith(".pkl"), "it is pickled, as by torch.save; use np.savez")
     with archive.open(member) as file:
         old = np.lib.format.read_magic(file) == (1, 0)
         header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0

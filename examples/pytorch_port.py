@@ -181,9 +181,12 @@ def results_for(case: Mapping[str, Any], dtype: torch.dtype = torch.float64) -> 
     ):
         results[f"grad/{key_of(name)}"] = gradient.t()
 
-    w_noise = {name: a[f"gibbs/{key}"][0] for name, key in weights.items()}
-    probs = model.gibbs(a["data/x_unlabeled"], a["gibbs/z"][0], a["gibbs/uniforms"][0], w_noise)
-    results |= {"value/gibbs/probs": probs[None], "value/gibbs/predictive": probs.mean(0)}
+    chains = []
+    for c, (z, uniforms) in enumerate(zip(a["gibbs/z"], a["gibbs/uniforms"], strict=True)):
+        w_noise = {name: a[f"gibbs/{key}"][c] for name, key in weights.items()}
+        chains.append(model.gibbs(a["data/x_unlabeled"], z, uniforms, w_noise))
+    probs = torch.stack(chains)
+    results |= {"value/gibbs/probs": probs, "value/gibbs/predictive": probs.mean((0, 1))}
 
     position, path = a["adam/start"].clone(), []
     adam = torch.optim.Adam([position], lr=case["adam/learning_rate"].item())

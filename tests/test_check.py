@@ -48,7 +48,7 @@ def test_a_match_says_how_much_was_compared_and_what_was_not(cases, run):
         (lambda a: a * 1.7, "times 1.7"),
         (lambda a: a + 0.3, "harmless"),
         (lambda a: a + 2.5, "Harmless constant"),
-        (lambda a: a[::-1], "cannot be told"),
+        (lambda a: a[::-1], "No known mistake"),
         (lambda a: a * (1 + 1e-7), "float32 arithmetic"),
     ],
 )

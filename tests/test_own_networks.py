@@ -59,6 +59,30 @@ def test_a_bayesian_layers_kl_is_checked_alone():
     assert report_of(check_outputs, file | {"value/weight_kl": 2.8125}).causes == ["weight_kl_mean"]
 
 
+def test_a_harmless_constant_does_not_hide_a_mistake(cases):
+    case = cases["m2_gaussian_analytic"]
+    file, n_u = recorded(case), case["setting/n_unlabeled"]
+    n_rows = case["setting/labeled_weight"] * case["setting/n_labeled"] + n_u
+    shift = n_rows * np.log(3) - 2 * n_u * case["value/unlabeled/entropy"].mean()
+    report = report_of(check_outputs, file | {"value/objective": case["value/objective"] + shift})
+    assert report.causes == ["label_prior_dropped", "entropy_sign"]
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (50, 3)])
+def test_a_unit_variance_decoder_passes_and_a_wrong_declaration_is_pointed_out(shape):
+    x, mean, log_var, noise, decoded = np.random.default_rng(0).normal(size=(5, 50, 3))
+    log_p_x = -0.5 * ((x - decoded) ** 2 + np.log(2 * np.pi)).sum(axis=1)
+    kl = 0.5 * (mean**2 + np.exp(log_var) - log_var - 1).sum(axis=1)
+    tensors = {"q_z_mean": mean, "q_z_log_var": log_var, "z": mean + np.exp(log_var / 2) * noise}
+    tensors |= {"p_x_mean": decoded, "p_x_std": np.ones(shape)}
+    file = {f"output/unlabeled/{name}": a for name, a in tensors.items()}
+    file |= {"model": "vae", "data/x_unlabeled": x, "loss/unlabeled": np.mean(kl - log_p_x)}
+    file |= {"setting/sign": "loss", "setting/reduction": "mean"}
+    assert "a detached tensor" in str(check_outputs(file | {"value/unlabeled/log_p_x": log_p_x}))
+    report = report_of(check_outputs, file | {"setting/reduction": "sum"})
+    assert report.verdict == "fail" and "if setting/reduction were mean" in str(report)
+
+
 def test_alpha_is_reported_but_never_fitted(file):
     del file["setting/alpha"]
     report = report_of(check_outputs, file)

@@ -104,8 +104,8 @@ PLANTED = [
     (B, "logits=self.p_x(z)", "logits=self.p_x(z).sigmoid()", L + "log_p_x", "sigmoid_twice"),
     (
         G,
-        "probs.mean(0)}",
-        "probs.log().mean(0).softmax(-1)}",
+        "probs.mean((0, 1))}",
+        "probs.log().mean((0, 1)).softmax(-1)}",
         "value/gibbs/predictive",
         "logits_averaged",
     ),
@@ -132,6 +132,7 @@ PLANTED = [
         "marker_as_class",
     ),
     (G, Z, "z = (q_z.loc + q_z.scale * noise).detach()", "grad/q_z/0/w", "z_detached"),
+    (G, KL, KL + ".detach()", "grad/q_z/0/w", "term_detached"),
     (G, "q_y.probs.T *", "q_y.probs.T.detach() *", "grad/q_y/0/w", "q_y_detached"),
     (
         G,

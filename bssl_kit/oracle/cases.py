@@ -37,9 +37,8 @@ def random_params(model: str, d: int, k: int, rng: Any, **sizes: Any) -> Params:
     params["q_z"][-1][sizes["n_latent"] :] += np.linspace(-2.5, 1.5, sizes["n_latent"])
     if sizes["likelihood"] == "gaussian":
         params["p_x"][-1][d:] += np.linspace(1.5, -1.5, d)
-        params["p_x"][-2][:, d:] *= (
-            0.1  # or a rare z, through exp(-log_var), swamps every other term
-        )
+        # Damped, or a rare z, through exp(-log_var), swamps every other term.
+        params["p_x"][-2][:, d:] *= 0.1
     if model == "sslapd":
         params["p_y_log_var"] = [rng.uniform(-7, -3, a.shape) for a in params["p_y"]]
         params["p_y_log_var"][-1][0] = 1.0
@@ -65,7 +64,7 @@ def random_inputs(
     inputs |= pack_networks("noise", {"p_y": noise.pop("p_y")})
     inputs |= {f"noise/{name}": a for name, a in noise.items()}
     if "p_y" in params:
-        shape = (1, GIBBS_STEPS)
+        shape = (2 if n_latent <= 2 else 1, GIBBS_STEPS)  # two chains only where the case is small
         draws = [rng.standard_normal(shape + a.shape) for a in params.get("p_y_log_var", [])]
         inputs |= pack_networks("gibbs", {"p_y": draws})
         inputs["gibbs/z"] = rng.standard_normal((*shape, batch[1], n_latent))
@@ -117,8 +116,6 @@ def make_case(
         k: a.astype(float) if a.dtype.kind == "f" else a for k, a in as_arrays(given or {}).items()
     }
     likelihood, kl = str(own.get("setting/likelihood", likelihood)), str(own.get("setting/kl", kl))
-    require(likelihood in ("gaussian", "bernoulli"), "likelihood must be gaussian or bernoulli")
-    require(kl in ("analytic", "sampled"), "kl must be analytic or sampled")
 
     def size(key: str, axis: int, default: int) -> int:
         return own[key].shape[axis] if key in own and own[key].ndim else default
@@ -249,8 +246,6 @@ def standard_cases() -> dict[str, Arrays]:
     cases["svgd_blackjax"] = svgd_case(particles, "blackjax")
     cases["svgd_fixed_bandwidth"] = svgd_case(particles, 3.7)
     cases["svgd_hard_coincident"] = svgd_case(particles[[0, 0, 0, 0, 0, 0, 0, 1]], "median")
-    cases["mixture"], cases["mixture_hard_far_points"] = (
-        mixture_case(rng, 2),
-        mixture_case(rng, 200),
-    )
+    cases["mixture"] = mixture_case(rng, 2)
+    cases["mixture_hard_far_points"] = mixture_case(rng, 200)
     return cases

@@ -10,7 +10,7 @@ import bssl_ref as ref
 from bssl_kit import stein
 from bssl_kit.archive import Arrays
 from bssl_kit.oracle.keys import meaning
-from bssl_kit.oracle.mistakes import MISTAKES, Mistake
+from bssl_kit.oracle.mistakes import CONSTANT, MISTAKES, Mistake
 from bssl_kit.oracle.patching import Patch
 from bssl_kit.oracle.report import Report, doubt, fail
 from bssl_ref import Array, require
@@ -100,7 +100,7 @@ def pattern(key: str, got: Array, expected: Array, allowed: Array) -> str:
             return f"Yours is the reference's plus {offset:.6g}: a constant, harmless to training."
     if agrees(got, expected, 1e-4 * (np.abs(expected) + np.abs(expected).mean())):
         return "The gap is tiny: an epsilon, or float32 arithmetic with results saved as float64."
-    return "No known mistake gives these numbers, so the cause cannot be told from them."
+    return "No known mistake gives these numbers. Earlier terms or gradients may place the cause."
 
 
 def diagnose(first: str, got: Arrays, allowed: Arrays, run: Run) -> tuple[list[Mistake], set[str]]:
@@ -110,6 +110,53 @@ def diagnose(first: str, got: Arrays, allowed: Arrays, run: Run) -> tuple[list[M
     best = max(fits, key=len, default=set())
     causes = {m.name: m for m, keys in zip(suspects, fits, strict=True) if len(keys) == len(best)}
     return list(causes.values()), best
+
+
+def diagnose_past(
+    constant: Mistake, got: Arrays, expected: Arrays, allowed: Arrays, run: Run
+) -> tuple[list[Mistake], set[str]]:
+    """Diagnose what is left once a harmless constant has been taken out of got."""
+    try:
+        shifted = run(constant.swaps(), got)
+    except (ValueError, KeyError):
+        return [], set()
+    keys = [key for key in expected if key in got and got[key].shape == expected[key].shape]
+    rest = {key: got[key] - shifted[key] + expected[key] for key in keys}
+    left = [key for key in keys if not agrees(rest[key], expected[key], allowed[key])]
+    present = any(not agrees(shifted[key], expected[key], allowed[key]) for key in keys)
+    return diagnose(left[0], rest, allowed, run) if left and present else ([], set())
+
+
+def name_causes(
+    report: Report, wrong: list[str], got: Arrays, expected: Arrays, allowed: Arrays, run: Run
+) -> set[str]:
+    """Report the known mistakes that fit, and return the keys that they explain."""
+    causes, explained = diagnose(wrong[0], got, allowed, run)
+    if not explained.issuperset(wrong) and all(m.kind == CONSTANT for m in causes):
+        for constant in causes or [m for m in MISTAKES if m.kind == CONSTANT]:
+            others, keys = diagnose_past(constant, got, expected, allowed, run)
+            if len(keys) > len(explained):
+                report.causes.append(constant.name)
+                report.lines += [f"  {constant}", "  That is not all:"]
+                causes, explained = others, keys
+                break
+    # A mistake that would also have changed a value that is right was not made everywhere.
+    right = [k for k in expected if k in got and agrees(got[k], expected[k], allowed[k])]
+    right = [key for key in right if causes and key not in explained]
+    if right and wrong[0].startswith("grad/") and not right[0].startswith("grad/"):
+        report.causes.append("term_detached")
+        report.lines.append(
+            "  Mistake (term_detached): the values are right, but the gradient is as if"
+            f" {' or '.join(m.symptom for m in causes)}. Fix: remove the detach on that term."
+        )
+        return explained
+    report.causes += [mistake.name for mistake in causes]
+    if len(causes) > 1:
+        report.lines.append("  These values cannot tell the following apart:")
+    report.lines += [f"  {mistake}" for mistake in causes]
+    if right:
+        report.lines.append(f"  {right[0]} is right, so this happens in only some places.")
+    return explained
 
 
 def explain(
@@ -123,12 +170,8 @@ def explain(
         key: allowed[key] + (1e-5 * abs(a - expected[key]) if a.shape == allowed[key].shape else 0)
         for key, a in got.items()
     }
-    causes, explained = diagnose(first, got, slack, run)
-    report.causes += [mistake.name for mistake in causes]
-    if len(causes) > 1:
-        report.lines.append("  These values cannot tell the following apart:")
-    report.lines += [f"  {mistake}" for mistake in causes]
-    if not causes:
+    explained = name_causes(report, wrong, got, expected, slack, run)
+    if not explained:
         report.lines.append("  " + pattern(first, got[first], expected[first], allowed[first]))
     for title, keys in [
         ("Its consequences", [key for key in later if key in explained]),
@@ -159,7 +202,9 @@ def compare(report: Report, got: Arrays, expected: Arrays, run: Run, precision: 
     )
     if n_blind:
         where = some([key for key in got if blind[key].any()])
-        report.lines.append(f"Not checkable in {precision}: {n_blind} entries of {where}.")
+        report.lines.append(
+            f"Not checkable in {precision}, as rounding swamps them: {n_blind} entries of {where}."
+        )
     if n_blind == n_entries:
         doubt(report, "Nothing supplied can be resolved. Use float64, or supply other values.")
     return allowed

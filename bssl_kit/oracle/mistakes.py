@@ -261,10 +261,11 @@ for name, text, weights in [
      lambda q: np.eye(q.shape[1])[np.argmax(q, 1)].T),
     ("q_y_misaligned", "q(y|x) is reshaped to (K, B) where it must be transposed",
      lambda q: np.reshape(q, q.shape[::-1])),
-    ("q_y_detached", "no gradient flows through the weights q(y|x)", lambda q: getval(q).T),
 ]:
     add(name, text, "sum q(y|x) times the same row's bound under y, Eq. 10",
         unlabeled_elbo=unlabeled_with(weights))
+add("q_y_detached", "no gradient flows through the weights q(y|x)", "do not detach them in Eq. 10",
+    unlabeled_elbo=unlabeled_with(lambda q: getval(q).T))
 add("bounds_misaligned", "the K x B stacked bounds are unstacked in the wrong order",
     "reshape them as they were stacked, then transpose",
     labeled_elbo=bound_with(lambda t, s: {"elbo": np.reshape(t["elbo"], t["elbo"].shape[::-1]).T}))

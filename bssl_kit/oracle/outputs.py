@@ -57,10 +57,13 @@ def validate(file: Arrays) -> None:
     known = ["format", "data/x_labeled", "data/y_labeled", "data/x_unlabeled", *CHOICES, *LOSSES]
     known += ["value/weight_kl", "value/objective", *(f"setting/{name}" for name in NUMBERS)]
     known += [f"value/{r}/{t}" for r in ROWS for t in TERMS if t not in TENSORS]
+    require(
+        "model" in file,
+        f"declare model: {' or '.join(CHOICES['model'])}; or for a case, give CASE, then RESULTS",
+    )
     require_known(
         file, known + [f"{group}/{key}" for group in ("output", "grad") for key in outputs]
     )
-    require("model" in file, f"declare model: {' or '.join(CHOICES['model'])}")
     for key, a in file.items():
         if key in CHOICES:
             require(str(a) in CHOICES[key], f"{key} must be {' or '.join(CHOICES[key])}, not {a}")
@@ -128,6 +131,8 @@ def arranged(file: Arrays, tensors: Arrays, rows: str) -> tuple[Arrays, Array]:
     lead = (k, len(x)) if enumerated else (len(x),)
     for name in sorted(out, reverse=True):  # z comes first, since it gives L and Z
         a = out[name]
+        if name == "p_x_log_var" and a.shape in ((), x.shape[1:]):  # one variance for all rows
+            a = a + np.zeros(tensors[f"{rows}/p_x_mean"].shape)
         require(a.ndim >= 2, f"output/{rows}/{name} needs an axis of rows, then one of columns")
         width = {"p_x": x.shape[1], "p_y": k, "q_y": k}.get(name[:3]) or out["z"].shape[-1]
         shape = (len(x), k) if name == "q_y_logits" else (*lead, width)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from bssl_kit.archive import Arrays, under
 from bssl_kit.oracle import outputs
-from bssl_kit.oracle.compare import Run, compare, precision_of, reproduced_by, some
+from bssl_kit.oracle.compare import Run, agrees, compare, precision_of, reproduced_by, some
 from bssl_kit.oracle.keys import require_known
 from bssl_kit.oracle.mistakes import MISTAKES
 from bssl_kit.oracle.outputs import setting
@@ -53,9 +55,7 @@ def weights_in_eq_9(file: Arrays, alpha: float) -> list[str]:
             f"Effective alpha: {alpha / labeled_weight:.4g} x n_labeled, relative to the labeled"
             " bounds (the paper has 0.1 x n_labeled)."
         )
-    if {"setting/n_labeled", "setting/n_unlabeled", "data/x_labeled", "data/x_unlabeled"} <= set(
-        file
-    ):
+    if all(f"setting/n_{rows}" in file and f"data/x_{rows}" in file for rows in outputs.ROWS):
         n_l, n_u = (len(file[f"data/x_{rows}"]) for rows in outputs.ROWS)
         summed = setting(file, "reduction") == "sum"
         scale = setting(file, "n_unlabeled") / (n_u if summed else 1)
@@ -74,7 +74,9 @@ def hidden_mistakes(file: Arrays, got: Arrays, allowed: Arrays) -> list[str]:
     """Known mistakes that the supplied values would show on most batches, but not on this one."""
     rng, generic = np.random.default_rng(0), dict(file)
     for key, a in under("output", file).items():
-        if not ("p_y" in key and file["model"] == "m2"):  # M2's prior is the same on every batch
+        prior = "p_y" in key and file["model"] == "m2"
+        fixed_scale = "p_x" in key and key.endswith(("var", "std")) and np.ptp(a) == 0
+        if not (prior or fixed_scale):  # those are the same on every batch
             generic[f"output/{key}"] = rng.uniform(0.1, 0.9, a.shape)  # valid in every convention
     baseline = outputs.evaluate_outputs(generic, got)
     exact = {key: 1e-10 * (1 + abs(baseline[key])) for key in got}
@@ -98,6 +100,8 @@ def judge_assembly(file: Arrays) -> Report:
     expected = outputs.evaluate_outputs(file, got)
     require_known(got, expected)
     got = outputs.comparable(file, got)
+    for key in (key for key in got if "/log_p_" in key):  # with one draw, L may be left out
+        got[key] = got[key][None] if (1, *got[key].shape) == expected[key].shape else got[key]
     if outputs.differentiated(file):
         report.gradients = outputs.gradients(file, outputs.tensors_of(file), through_z=False)
     if setting(file, "gradients", "total") == "total":
@@ -132,13 +136,31 @@ def judge_assembly(file: Arrays) -> Report:
                 f"The values match, but so would these mistakes on this batch: {some(hidden)}. Try"
                 " a batch after some training, float64, or supply per-row values or gradients.",
             )
-    if implied and report.first_difference == total and not report.causes:
+    if implied and alpha > 0 and report.first_difference == total and not report.causes:
         report.lines.append(implied)
     if "loss/total" in got and "setting/alpha" in file:
         report.lines += weights_in_eq_9(file, setting(file, "alpha"))
     elif "value/objective" in got:
         report.lines.append(f"Effective alpha: {setting(file, 'alpha', 0):.4g}, as declared.")
     return report
+
+
+def misdeclared(file: Arrays, forms: list[str]) -> Iterator[str]:
+    """Hints for a failure: is it the record that is wrong, and not the code?"""
+    for key in file.keys() & {"setting/sign", "setting/reduction", "setting/stacking"}:
+        (other,) = set(outputs.CHOICES[key]) - {str(file[key])}
+        changed = [file | {key: np.array(other), "setting/kl": np.array(form)} for form in forms]
+        if any(all_agree(trial) for trial in changed):
+            yield f"The values would match if {key} were {other}. Is it declared as you meant?"
+    for key, a in under("output", file).items():
+        if key.endswith("logits") and np.all((a >= 0) & (a <= 1)):
+            yield f"output/{key} lies within [0, 1]. If these are probabilities, name them _probs."
+
+
+def all_agree(file: Arrays) -> bool:
+    got = {key: a for key, a in file.items() if key.startswith(("value/", "loss/"))}
+    expected = outputs.evaluate_outputs(file, got)
+    return all(agrees(got[k], expected[k], 1e-5 * (1 + abs(expected[k]))) for k in got)
 
 
 @np.errstate(all="ignore")
@@ -156,8 +178,13 @@ def judge_outputs(file: Arrays) -> Report:
     form = max(forms, key=merit)
     report = reports[form]
     if len(forms) > 1:
-        matched = " and ".join(f for f in forms if reports[f].verdict != "fail") or "neither"
+        same = [f for f in forms if (reports[f].first_difference or "grad/").startswith("grad/")]
+        matched = " and ".join(same) or "neither"
         report.lines.append(f"Tried both forms of the KL: {matched} matched. Shown: {form}.")
+    if str(report.first_difference).startswith(("value/", "loss/")):
+        report.lines += misdeclared(file, forms)
+    if not under("grad", file):
+        report.lines.append("No gradient was supplied, so a detached tensor would not show.")
     tensors = outputs.tensors_of(file)
     for rows in (r for r in outputs.ROWS if under(r, tensors)):
         out = outputs.arranged(file, tensors, rows)[0]

@@ -62,7 +62,10 @@ def noise_fault(noise: Array, axes: list[int]) -> tuple[str, str] | None:
         steps = np.abs(np.diff(noise, axis=axis))
         steps = steps[np.isfinite(steps)]
         if steps.size >= 4 and np.mean(steps < 1e-3) > 0.75 and np.nanstd(noise) > 0.05:
-            return "noise_reused", f"the same noise is reused along axis {axis}"
+            return (
+                "noise_reused",
+                f"the noise is reused along the axis of length {noise.shape[axis]}",
+            )
     values = np.sort(noise[np.isfinite(noise)])
     n, limit = len(values), threshold(3)
     if n < 4:
@@ -73,7 +76,7 @@ def noise_fault(noise: Array, axes: list[int]) -> tuple[str, str] | None:
     grid = np.linspace(-3, 3, 61)
     gap = np.abs(np.searchsorted(values, grid) / n - [NormalDist().cdf(g) for g in grid]).max()
     if abs(values.mean()) * np.sqrt(n) > limit * max(values.std(), 1):
-        return "noise_not_normal", f"{summary}; is the noise uniform, or the mean left out?"
+        return "noise_not_normal", f"{summary}; the noise may be uniform, or the mean left out"
     if abs(spread_z) > limit:
         return "noise_rescaled", f"{summary}; the noise is rescaled, or std and variance confused"
     if gap > np.sqrt(np.log(6 / FALSE_ALARM) / (2 * n)):  # the Dvoretzky-Kiefer-Wolfowitz bound
@@ -99,7 +102,10 @@ def check_draws(
         noise = first if not np.any(np.abs(noise - first) > 1e-2) else noise
     if fault := noise_fault(noise, list(range(noise.ndim))):
         report.causes.append(fault[0])
-        return fail(report, key, f"not a draw from its Gaussian: {fault[1]}.")
+        fail(report, key, f"not a draw from its Gaussian ({fault[0]}): {fault[1]}.")
+        if report.first_difference == key:
+            report.lines.insert(0, report.lines.pop())
+        return
     n = np.isfinite(noise).sum()
     seen = (threshold(3) + 2) / np.sqrt(2 * max(n, 1))
     report.lines.append(f"{key}: {n} draws look normal; a scale error of {seen:.0%} would show.")
