@@ -151,6 +151,21 @@ def seed_components(points: Array, n_components: int, rng: np.random.Generator) 
     return one_hot[:, np.argsort(-one_hot.sum(axis=0))]  # the prior expects the large ones first
 
 
+def ascend(points: Array, responsibilities: Array, prior: Prior, max_iterations: int) -> Mixture:
+    """Alternate the two updates until the bound settles, and keep the components still in use."""
+    bounds: list[float] = []
+    for _ in range(max_iterations):
+        q = update_components(points, responsibilities, prior)
+        bounds.append(lower_bound(responsibilities, q, prior))
+        if len(bounds) > 1 and bounds[-1] - bounds[-2] < 1e-3:
+            break
+        responsibilities = np.exp(update_responsibilities(points, q))
+    counts = q.taken - 1
+    on = np.argsort(-counts)[: max(1, np.sum(counts > 0.5))]
+    covariances = q.scatter[on] / q.dof[on, None, None]
+    return Mixture(counts[on] / counts[on].sum(), q.mean[on], covariances, np.array(bounds))
+
+
 def fit_mixture(
     points: ArrayLike,
     *,
@@ -173,16 +188,11 @@ def fit_mixture(
     scatter = centred.T @ centred / n + np.diag(1e-6 * variance)
     prior = Prior(1.0, points.mean(axis=0), 0.01, d, scatter)
 
-    responsibilities = seed_components(centred / np.sqrt(variance), min(max_components, n), rng)
-    bounds: list[float] = []
-    for _ in range(max_iterations):
-        q = update_components(points, responsibilities, prior)
-        bounds.append(lower_bound(responsibilities, q, prior))
-        if len(bounds) > 1 and bounds[-1] - bounds[-2] < 1e-3:
-            break
-        responsibilities = np.exp(update_responsibilities(points, q))
-
-    counts = q.taken - 1
-    on = np.argsort(-counts)[: max(1, np.sum(counts > 0.5))]
-    covariances = q.scatter[on] / q.dof[on, None, None]
-    return Mixture(counts[on] / counts[on].sum(), q.mean[on], covariances, np.array(bounds))
+    # Past a few dimensions, a needless component clings to its first points. So start again with
+    # half as many as stayed on, down to one, and keep the fit with the best bound.
+    fits, n_components = [], min(max_components, n)
+    while n_components:
+        start = seed_components(centred / np.sqrt(variance), n_components, rng)
+        fits.append(ascend(points, start, prior, max_iterations))
+        n_components = len(fits[-1].weights) // 2
+    return max(fits, key=lambda fit: fit.bounds[-1])

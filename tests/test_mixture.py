@@ -128,3 +128,8 @@ def test_a_banana_is_fitted_at_least_twice_as_well_as_by_one_gaussian():
 def test_bad_input_is_refused(points, options, message):
     with pytest.raises(ValueError, match=message):
         fit_mixture(points, **options)
+
+
+@pytest.mark.parametrize("d", [5, 20])
+def test_one_gaussian_in_many_dimensions_keeps_one_component(d):
+    assert len(fit_mixture(np.random.default_rng(d).normal(size=(200, d))).weights) == 1
