@@ -42,7 +42,7 @@ def accuracy() -> None:
             name,
             f"{error.max():.3f}",
             f"{spread.min():.2f} to {spread.max():.2f}",
-            f"{np.median(kl):.3f}",
+            f"{np.median(kl):.3f}".replace("nan", ""),
             f"{mean.mean():.2f}",
             f"{std.mean():.2f}",
         )

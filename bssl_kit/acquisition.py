@@ -6,7 +6,7 @@ import numpy as np
 
 from bssl_ref import Array
 
-__all__ = ["split_entropy"]
+__all__: list[str] = []
 
 STRATEGIES = ("coverage", "bald", "entropy", "random")
 MAX_CANDIDATES = 2000  # rows compared with each other at once

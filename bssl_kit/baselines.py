@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 import bssl_ref as ref
 from bssl_ref import Array, Model, Params, Settings, Terms
 
-__all__ = ["m2_networks", "train_m2"]
+__all__ = ["train_m2"]
 
 
 def as_m2(params: Params, rng: np.random.Generator) -> Params:

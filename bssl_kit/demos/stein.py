@@ -103,7 +103,8 @@ def run(seed: int) -> Figure:
         print(f"{name:<18}", *(f"{v:11.3f}".replace("nan", "  -") for v in scores.values()))
 
     figure = Figure(figsize=(13, 4.9), layout="constrained")
-    figure.suptitle("The posterior of a logistic regression; contours are exact", fontsize=14)
+    title = "A logistic regression's posterior. Contours hold 50, 90 and 99% of the exact one"
+    figure.suptitle(title, fontsize=14)
     density = np.exp(result.log_exact)
     ordered = np.sort(density, axis=None)
     levels = np.interp([0.01, 0.1, 0.5], np.cumsum(ordered) / ordered.sum(), ordered)
@@ -111,10 +112,7 @@ def run(seed: int) -> Figure:
     panels, reach = figure.subplots(1, 3, sharex=True, sharey=True), np.array([-1.6, 1.6])
     for ax, name, color in zip(panels, list(result.draws)[1:], colors, strict=True):
         ax.scatter(*result.draws[name].T, s=12, c=color, lw=0)
-        lines = ax.contour(
-            *np.moveaxis(result.grid, -1, 0), density, levels, colors="black", linewidths=1
-        )
-        ax.clabel(lines, fmt=dict(zip(levels, ["99%", "90%", "50%"], strict=True)))
+        ax.contour(*np.moveaxis(result.grid, -1, 0), density, levels, colors="black", linewidths=1)
         kl = "" if name == "SVGD" else f", KL {result.scores[name]['KL']:.3f}"
         ax.set(
             title=f"{name}: {len(result.draws[name])} draws{kl}",
