@@ -186,7 +186,8 @@ def fit_mixture(
     variance = np.where(varies, variance, variance[varies].mean() if varies.any() else 1.0)
     # The small diagonal keeps a flat direction's variance positive without touching the updates.
     scatter = centred.T @ centred / n + np.diag(1e-6 * variance)
-    prior = Prior(1.0, points.mean(axis=0), 0.01, d, scatter)
+    # An empty component has half the points' covariance. A narrower one wins by overfitting.
+    prior = Prior(1.0, points.mean(axis=0), 0.01, d, scatter * d / 2)
 
     # Past a few dimensions, a needless component clings to its first points. So start again with
     # half as many as stayed on, down to one, and keep the fit with the best bound.

@@ -130,6 +130,6 @@ def test_bad_input_is_refused(points, options, message):
         fit_mixture(points, **options)
 
 
-@pytest.mark.parametrize("d", [5, 20])
+@pytest.mark.parametrize("d", [5, 20, 50])
 def test_one_gaussian_in_many_dimensions_keeps_one_component(d):
     assert len(fit_mixture(np.random.default_rng(d).normal(size=(200, d))).weights) == 1
