@@ -172,12 +172,13 @@ def moons() -> None:
                 blocks = ref.chain_averages(model, rows, w_y, (10, 10), np.random.default_rng(0))
                 return np.concatenate([block.mean(axis=0) for block in blocks])
 
+            spread = w_y[-2].std(axis=(0, 1)).mean()
             runs.setdefault(name, []).append(
-                [*scores(predict(x_test), y_test)[:2], far_entropy(predict, x)]
+                [*scores(predict(x_test), y_test)[:2], far_entropy(predict, x), spread]
             )
-    header("Posterior", "Accuracy", "Log-likelihood", "Far entropy")
+    header("Posterior", "Accuracy", "Log-likelihood", "Far entropy", "Last layer's spread")
     for name, table in runs.items():
-        row(name, *map(mean_and_error, np.transpose(table), [2, 3, 3]))
+        row(name, *map(mean_and_error, np.transpose(table), [2, 3, 3, 2]))
 
 
 if __name__ == "__main__":
