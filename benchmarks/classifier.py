@@ -99,6 +99,7 @@ def ablation(folder: Path) -> None:
     """Accuracy and log-likelihood on the hidden labels of up to 10,000 training rows."""
     data = {name: [a[:10_000] for a in load(name, folder)[:2]] for name in SETS}
     data["moons"] = list(ref.two_moons(10_000, 0))
+    data["300 digits"] = [a[:300] for a in data["digits"]]
 
     def graph_alone(x: Array, y: Array) -> Array:
         shift, scale = classifier.scaling(x)
@@ -120,7 +121,8 @@ def ablation(folder: Path) -> None:
     for title, method, change in variants:
         means = []
         for name, (x, y) in data.items():
-            draws = [masked(y, random_labels(y, SETS.get(name, 3), s)) for s in range(5, 8)]
+            per_class = 3 if name == "moons" else SETS.get(name, 5)
+            draws = [masked(y, random_labels(y, per_class, seed)) for seed in range(5, 15)]
             with change:
                 means.append(np.mean([scores(method(x, labels), y) for labels in draws], axis=0))
         row(title, *(f"{m[0]:.1f} / {m[1]:.2f}" for m in [*means, np.mean(means, axis=0)]))
