@@ -18,8 +18,8 @@ from bssl_ref import Array, Model, Params
 
 __all__: list[str] = []
 
-# A mean-field posterior over thousands of weights collapses to its prior on small data, so the
-# rows are counted as if there were at least this many. That tempers the posterior.
+# On small data the prior outweighs the rows in a mean-field posterior over thousands of weights,
+# so the rows are counted as if there were at least this many. That tempers the posterior.
 MIN_ROWS = 50_000
 
 
