@@ -15,7 +15,7 @@ __all__: list[str] = []
 NEIGHBORS = 15
 MAX_DIMENSIONS = 50
 SHARPNESS = 2.5
-THINNING = 4
+THINNING = 2
 SMOOTHING_ROUNDS = 10
 
 
@@ -25,7 +25,7 @@ def neighbor_graph(x: Array) -> sparse.csr_array:
     distance, index = NearestNeighbors(n_neighbors=k).fit(x).kneighbors()
     reach = np.maximum(distance[:, -1], 1e-12)
     # With many rows, strays bridge the gaps between classes. So the sparsest quarter pull less.
-    pull = np.minimum(np.quantile(reach, 0.75) / reach, 1) ** (THINNING / 2) + 1e-3
+    pull = np.minimum(np.quantile(reach, 0.75) / reach, 1) ** THINNING + 1e-3
     weight = np.exp(-6 * (distance / reach[:, None]) ** 2) * pull[:, None] * pull[index]
     edges = sparse.csr_array((weight.ravel(), index.ravel(), k * np.arange(n + 1)), shape=(n, n))
     return (edges + edges.T) / 2

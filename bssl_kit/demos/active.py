@@ -88,7 +88,7 @@ def run(seed: int) -> Figure:
         ylabel="test accuracy (%)",
         title=f"Learning curves: one run on moons with noise {NOISE}",
     )
-    axes["d"].legend(loc="best")
+    axes["d"].legend()
     figure.colorbar(
         filled, ax=axes["c"], label="probability of class 1", ticks=[0, 0.5, 1], shrink=0.8
     )

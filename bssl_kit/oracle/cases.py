@@ -79,7 +79,8 @@ def closest_threshold(case: Arrays) -> tuple[float, int]:
     gaps = []
 
     def dense(h: Array, w: Array, b: Array, relu: bool = False) -> Array:
-        gaps.extend([np.abs(h).ravel()] * relu)
+        if relu:
+            gaps.append(np.abs(h).ravel())
         return ref._dense(h, w, b, relu=relu)
 
     def pick_class(probs: Array, uniform: Array) -> Array:

@@ -141,8 +141,8 @@ def name_causes(
                 causes, explained = others, keys
                 break
     # A mistake that would also have changed a value that is right was not made everywhere.
-    right = [k for k in expected if k in got and agrees(got[k], expected[k], allowed[k])]
-    right = [key for key in right if causes and key not in explained]
+    unexplained = [key for key in expected if causes and key in got and key not in explained]
+    right = [key for key in unexplained if agrees(got[key], expected[key], allowed[key])]
     if right and wrong[0].startswith("grad/") and not right[0].startswith("grad/"):
         report.causes.append("term_detached")
         report.lines.append(

@@ -100,8 +100,9 @@ def judge_assembly(file: Arrays) -> Report:
     expected = outputs.evaluate_outputs(file, got)
     require_known(got, expected)
     got = outputs.comparable(file, got)
-    for key in (key for key in got if "/log_p_" in key):  # with one draw, L may be left out
-        got[key] = got[key][None] if (1, *got[key].shape) == expected[key].shape else got[key]
+    for key, a in got.items():
+        if "/log_p_" in key and (1, *a.shape) == expected[key].shape:
+            got[key] = a[None]  # with one draw, L may be left out
     if outputs.differentiated(file):
         report.gradients = outputs.gradients(file, outputs.tensors_of(file), through_z=False)
     if setting(file, "gradients", "total") == "total":
