@@ -100,6 +100,7 @@ def ablation(folder: Path) -> None:
     data = {name: [a[:10_000] for a in load(name, folder)[:2]] for name in SETS}
     data["moons"] = list(ref.two_moons(10_000, 0))
     data["300 digits"] = [a[:300] for a in data["digits"]]
+    per_class = SETS | {"moons": 3, "300 digits": 5}
 
     def graph_alone(x: Array, y: Array) -> Array:
         shift, scale = classifier.scaling(x)
@@ -121,8 +122,7 @@ def ablation(folder: Path) -> None:
     for title, method, change in variants:
         means = []
         for name, (x, y) in data.items():
-            per_class = 3 if name == "moons" else SETS.get(name, 5)
-            draws = [masked(y, random_labels(y, per_class, seed)) for seed in range(5, 15)]
+            draws = [masked(y, random_labels(y, per_class[name], seed)) for seed in range(5, 15)]
             with change:
                 means.append(np.mean([scores(method(x, labels), y) for labels in draws], axis=0))
         row(title, *(f"{m[0]:.1f} / {m[1]:.2f}" for m in [*means, np.mean(means, axis=0)]))

@@ -140,8 +140,10 @@ def name_causes(
                 report.lines += [f"  {constant}", "  That is not all:"]
                 causes, explained = others, keys
                 break
+    if not causes:
+        return explained
     # A mistake that would also have changed a value that is right was not made everywhere.
-    unexplained = [key for key in expected if causes and key in got and key not in explained]
+    unexplained = [key for key in expected if key in got and key not in explained]
     right = [key for key in unexplained if agrees(got[key], expected[key], allowed[key])]
     if right and wrong[0].startswith("grad/") and not right[0].startswith("grad/"):
         report.causes.append("term_detached")
