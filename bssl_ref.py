@@ -5,7 +5,7 @@ Part 1 is the paper, Part 2 trains it, Part 3 uses a trained model, and Part 4 c
 Every derivative is autograd's, so you can change any formula. There are four networks:
 
     p_x   p(x|z)      the decoder          q_z   q(z|x,y)   the encoder
-    p_y   p(y|z,x)    the label network    q_y   q(y|x)     a first guess at the label
+    p_y   p(y|z,x)    the label network    q_y   q(y|x)     the label from x alone
 
 p_y's weights, W_y, have a Point Estimate (SSLPE) or an Approximate Posterior Distribution (SSLAPD).
 Shapes: D features, K classes, Z latent dimensions, B rows, L samples of z, T Gibbs steps.
@@ -17,6 +17,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ Array = NDArray[Any]
 Network = list[Array]  # [w0, b0, w1, b1, ...], each w shaped (in, out)
 Params = dict[str, Network]  # q_y, q_z, p_x, p_y and, in SSLAPD, p_y_log_var
 Terms = dict[str, Array]  # arrays by name
+Objective = Callable[..., dict[str, Any]]  # one of your own, as `train` describes
 
 
 # ======== Part 1. The paper ========
@@ -422,6 +424,7 @@ def gibbs_predict(params: Params, x: Array, w_y: Network, noise: Array, uniforms
 
 # ======== Part 2. Training. The paper says little of this; docs/paper.md has our reasons. ========
 
+DEFAULT_STEPS = 2000
 START_Z_LOG_VAR = -3.0  # q(z|x,y) starts narrow
 START_WEIGHT_LOG_VAR = -6.0  # and q(W_y) narrower
 START_KL_Z_WEIGHT = 0.5  # a warm-up raises the weight on the KL of z from this to 1
@@ -433,6 +436,9 @@ SSLAPD_WARMUP = 0.15  # over this fraction of the steps
 MIN_LABEL_MASS = 2000
 UNLABELED_ROWS_PER_LABEL_MASS = 5
 ALPHA_PER_LABEL_MASS = 10
+
+ROUNDING_STEPS = 4  # a column whose values lie within this many adjacent floats is constant,
+NEGLIGIBLE = 1e-7  # and standardising leaves its rounding error no larger than this
 
 
 class AdamState(NamedTuple):
@@ -519,7 +525,7 @@ class Model:
 def init_mlp(sizes: Sequence[int], rng: np.random.Generator) -> Network:
     """Glorot weights and zero biases; sizes runs from the input's width to the output's."""
     net = []
-    for n_in, n_out in zip(sizes[:-1], sizes[1:], strict=True):
+    for n_in, n_out in pairwise(map(int, sizes)):
         std = np.sqrt(2 / (n_in + n_out))
         net += [rng.normal(0.0, std, (n_in, n_out)), np.zeros(n_out)]
     return net
@@ -536,6 +542,7 @@ def init_params(
     bayesian: bool = True,
 ) -> Params:
     """Fresh networks, for SSLAPD or, with bayesian=False, for SSLPE."""
+    n_features, n_classes, n_latent = int(n_features), int(n_classes), int(n_latent)
     n_decoded = 2 * n_features if likelihood == "gaussian" else n_features
     params = {
         "q_y": init_mlp([n_features, *hidden, n_classes], rng),
@@ -550,11 +557,14 @@ def init_params(
 
 
 def standardization(x: Array) -> tuple[Array, Array]:
-    """Each column's mean and standard deviation; a constant column is given scale 1."""
-    varies = np.ptp(x, axis=0) > 0
-    unit = np.where(varies, np.ptp(x, axis=0), 1.0)
-    std = unit * np.std(x / unit, axis=0)  # dividing first keeps the squares finite
-    return np.mean(x, axis=0), np.where(varies, std, 1.0)
+    """Each column's mean and standard deviation. A constant column is standardised to 0."""
+    offsets = x - x[0]  # a sum of large values, such as timestamps, would lose their differences
+    spread = np.ptp(x, axis=0)
+    unit = np.where(spread > 0, spread, 1.0)
+    std = unit * np.std(offsets / unit, axis=0)  # dividing first keeps the squares finite
+    is_constant = spread <= ROUNDING_STEPS * np.spacing(np.abs(x[0]))
+    scale_of_constant = np.maximum(1.0, spread / NEGLIGIBLE)
+    return x[0] + np.mean(offsets, axis=0), np.where(is_constant, scale_of_constant, std)
 
 
 def init_model(
@@ -567,6 +577,7 @@ def init_model(
     n_latent: int = 5,
     hidden: Sequence[int] = (128, 128),
     likelihood: str = "gaussian",
+    kl: str = "analytic",
     min_variance: float = 0.01,
     labeled_weight: float | None = None,
     alpha: float | None = None,
@@ -590,6 +601,7 @@ def init_model(
         alpha=alpha,
         labeled_weight=labeled_weight,
         likelihood=likelihood,
+        kl=kl,
         min_variance=min_variance,
     )
 
@@ -632,6 +644,8 @@ def batch_loss(
     n_samples: int = 1,
     *,
     warmup_steps: float,
+    steps: int = DEFAULT_STEPS,
+    own_objective: Objective | None = None,
     networks: Callable[..., Terms] = run_networks,
     record: Callable[[dict[str, Any]], object] | None = None,
 ) -> Callable[[Params, int], Any]:
@@ -646,7 +660,11 @@ def batch_loss(
         data = {"x_labeled": x_l[i], "y_labeled": y_l[i], "x_unlabeled": x_u[j]}
         noise = draw_noise(params, data, n_samples, rng)
         settings = replace(model.settings, kl_z_weight=warmup_weight(step, warmup_steps))
-        terms = objective(params, data, noise, settings, networks=networks)
+        if own_objective:
+            terms = own_objective(params, data, noise, settings, rng, step / steps)
+            check_terms(terms)
+        else:
+            terms = objective(params, data, noise, settings, networks=networks)
         if record:
             record(untraced(terms))
         return -terms["objective"]
@@ -664,11 +682,13 @@ def train(
     n_latent: int = 5,
     hidden: Sequence[int] = (128, 128),
     likelihood: str = "gaussian",
+    kl: str | None = None,
     min_variance: float = 0.01,
     labeled_weight: float | None = None,
     alpha: float | None = None,
+    objective: Objective | None = None,
     warmup: float | None = None,
-    steps: int = 2000,
+    steps: int = DEFAULT_STEPS,
     learning_rate: float = 0.003,
     batch_size: int = 100,
     n_samples: int = 1,
@@ -687,9 +707,13 @@ def train(
     n_latent        Z.
     hidden          The widths of every network's hidden layers.
     likelihood      "gaussian", which standardises x, or "bernoulli", for x in [0, 1].
+    kl              The KL of z: "analytic" (Eq. 6) or "sampled" (Eq. 7). `resume` keeps its own.
     min_variance    Added to the decoder's variance. The paper has 0.
     labeled_weight  How many times a labeled row counts. The paper has 1; see MIN_LABEL_MASS.
     alpha           Eq. 9's weight on log q(y|x). The paper has 0.1 * n_labeled.
+    objective       Your own, to maximise: f(params, data, noise, settings, rng, progress). It
+                    returns a dict as the paper's `objective` does. rng is for any further noise,
+                    and progress runs from 0 to 1. Pass it again when you resume.
     warmup          The fraction of the steps over which the KL of z warms up. The paper has 0.
     steps           Adam's steps, counting any that `resume` has taken.
     learning_rate   Adam's first rate, which falls linearly to 0.
@@ -702,9 +726,11 @@ def train(
     """
     if warmup is None:
         warmup = SSLAPD_WARMUP if bayesian else 0.0
+    if kl is None:
+        kl = resume.settings.kl if resume else "analytic"
     x_l, y_l, x_u, n_classes = as_data(x_labeled, y_labeled, x_unlabeled, n_classes)
     check_schedule(steps, learning_rate, warmup)
-    check_numbers(1, Integral, batch_size=batch_size, n_samples=n_samples)
+    batch_size, n_samples = as_counts(batch_size=batch_size, n_samples=n_samples)
     rows_per_draw = min(batch_size, len(x_l)) + n_classes * min(batch_size, len(x_u))
     check_networks(hidden, x_l.shape[1], n_classes, n_latent, n_rows=n_samples * rows_per_draw)
 
@@ -717,6 +743,7 @@ def train(
         n_latent=n_latent,
         hidden=hidden,
         likelihood=likelihood,
+        kl=kl,
         min_variance=min_variance,
         labeled_weight=labeled_weight,
         alpha=alpha,
@@ -726,7 +753,16 @@ def train(
         model = as_resumed(resume, model, steps)
 
     loss = batch_loss(
-        model, x_l, y_l, x_u, batch_size, n_samples, warmup_steps=warmup * steps, record=record
+        model,
+        x_l,
+        y_l,
+        x_u,
+        batch_size,
+        n_samples,
+        warmup_steps=warmup * int(steps),
+        steps=steps,
+        own_objective=objective,
+        record=record,
     )
     run = minimize(loss, model.params, steps=steps, learning_rate=learning_rate, state=model.adam)
     for params, adam, value in run:
@@ -811,7 +847,7 @@ def predict_proba(
 ) -> Array:
     """Class probabilities, (B, K), for x in its own units: Eq. 20, or the DNN's softmax."""
     x = as_rows("x", x, len(model.shift))
-    check_numbers(1, Integral, chains=chains, gibbs_steps=gibbs_steps)
+    chains, gibbs_steps = as_counts(chains=chains, gibbs_steps=gibbs_steps)
     seed = int(np.random.default_rng(rng).integers(2**63))  # one for all blocks
     probs = np.empty((len(x), count_classes(model.params)))
     with np.errstate(all="ignore"):  # an overflow is reported below, with its row
@@ -885,6 +921,12 @@ def check_numbers(low: float, kind: type = Real, **values: Any) -> None:
         require(ok, f"{name} must be {noun} of at least {low}, not {value!r}")
 
 
+def as_counts(**values: Any) -> list[int]:
+    """Positive whole numbers as Python's integers, whose products, unlike NumPy's, never wrap."""
+    check_numbers(1, Integral, **values)
+    return [int(value) for value in values.values()]
+
+
 def check_settings(settings: Settings) -> None:
     require(settings.likelihood in ("gaussian", "bernoulli"), "likelihood is gaussian or bernoulli")
     require(settings.kl in ("analytic", "sampled"), "kl must be analytic or sampled")
@@ -900,10 +942,10 @@ def check_schedule(steps: int, learning_rate: float, warmup: float = 0.0) -> Non
 def check_size(hidden: Sequence[int], n_rows: int, n_other_units: int) -> None:
     """Refuse, before allocating it, a step that sends n_rows through too many units."""
     require(isinstance(hidden, Sequence), f"hidden must be a sequence of widths, not {hidden!r}")
-    check_numbers(1, Integral, **{f"hidden[{i}]": width for i, width in enumerate(hidden)})
-    n_units = 3 * sum(hidden) + n_other_units  # q_z, p_x and p_y each run once for every class
+    hidden = as_counts(**{f"hidden[{i}]": width for i, width in enumerate(hidden)})
+    n_units = 3 * sum(hidden) + int(n_other_units)  # q_z, p_x and p_y run once for every class
     rows_of_weights = max(hidden, default=0)
-    size = (n_rows + rows_of_weights) * n_units
+    size = (int(n_rows) + rows_of_weights) * n_units
     cause = f"a step's rows (in train, classes x batch_size x n_samples) x units is {size:,}"
     require(size <= MAX_STEP_SIZE, f"{cause}; the limit is {MAX_STEP_SIZE:,}")
 
@@ -911,7 +953,7 @@ def check_size(hidden: Sequence[int], n_rows: int, n_other_units: int) -> None:
 def check_networks(
     hidden: Sequence[int], n_features: int, n_classes: int, n_latent: int, *, n_rows: int
 ) -> None:
-    check_numbers(1, Integral, n_latent=n_latent)
+    (n_latent,) = as_counts(n_latent=n_latent)
     n_input_and_output_units = 4 * n_features + 3 * n_latent + n_classes
     check_size(hidden, n_rows, n_input_and_output_units)
 
@@ -966,6 +1008,13 @@ def check_batch(params: Params, data: Terms, noise: dict[str, Any]) -> None:
         check_like("the noise for p_y", noise["p_y"], params["p_y"])
 
 
+def check_terms(terms: Any) -> None:
+    has_total = isinstance(terms, dict) and "objective" in terms
+    require(has_total, 'your objective must return a dict, with its total under "objective"')
+    shape = np.shape(getval(terms["objective"]))
+    require(shape == (), f"your objective's total must be one number, not of shape {shape}")
+
+
 def check_chains(params: Params, x: Array, w_y: Network, noise: Array, uniforms: Array) -> None:
     check_shape("x", x, "B D")
     rows = [len(x), 1]
@@ -977,6 +1026,17 @@ def check_chains(params: Params, x: Array, w_y: Network, noise: Array, uniforms:
         check_shape("w_y's biases", b, "chains T out", out=[w.shape[-1]])
 
 
+def locate_text(values: Any) -> str:
+    """Words that name the first column of a table to hold text, if any does."""
+    cells = np.asarray(values, dtype=object)
+    if cells.ndim == 2:
+        for column, name in enumerate(getattr(values, "columns", range(cells.shape[1]))):
+            texts = [cell for cell in cells[:, column] if isinstance(cell, str)]
+            if texts:
+                return f"column {name!r} holds text, such as {texts[0]!r}"
+    return ""
+
+
 def as_numbers(name: str, values: ArrayLike) -> Array:
     """Nested lists, or an array of any real type, as float64. Masked values become NaN."""
     try:
@@ -984,7 +1044,9 @@ def as_numbers(name: str, values: ArrayLike) -> Array:
         if array.dtype == object:  # let NumPy find the objects' type
             array = ma.array(array.data.tolist(), mask=array.mask)
         return np.asarray(array.astype(float, casting="same_kind", copy=False).filled(np.nan))
-    except (TypeError, ValueError) as error:
+    except TypeError as error:
+        raise ValueError(f"{name}: {locate_text(values) or error}") from None
+    except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 
 
@@ -1014,7 +1076,7 @@ def as_labeled(x: ArrayLike, y: ArrayLike, n_classes: int | None) -> tuple[Array
     check_numbers(2, Integral, n_classes=n_classes)
     require(low >= 0 and high < n_classes, f"y_labeled spans {low}..{high}, not 0..{n_classes - 1}")
     require(n_classes <= MAX_CLASSES, f"y_labeled: {n_classes} classes; the limit is {MAX_CLASSES}")
-    return rows, labels.astype(int), n_classes
+    return rows, labels.astype(int), int(n_classes)
 
 
 def as_data(

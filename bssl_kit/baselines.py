@@ -1,7 +1,7 @@
 """The paper's Figure 1(a) and 1(b), the VAE and Kingma's M2, made of the reference's pieces.
 
 In M2 the label is a cause of x: p(y) p(z) p(x|z,y). It has the same two bounds as the reference,
-with the uniform prior p(y) where the label network was, and it classifies with q(y|x).
+with the uniform prior p(y) where the label network was, and predict_proba gives its q(y|x).
 The VAE, p(z) p(x|z), is the reference's model with a single class.
 """
 
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -55,16 +54,13 @@ def vae_objective(params: Params, data: Terms, noise: Terms, s: Settings) -> dic
     return {"unlabeled": terms, "objective": s.n_unlabeled * terms["elbo"].mean()}
 
 
-def with_one_class(vae: Params, n_features: int) -> Params:
-    """A VAE's two networks as the reference's four: the label is certain, and tells z nothing."""
-    first_layer, *other_layers = vae["q_z"]
-    weights_of_label = np.zeros((1, first_layer.shape[1]))
-    return {
-        "q_y": [np.zeros((n_features, 1)), np.zeros(1)],
-        "q_z": [np.concatenate([first_layer, weights_of_label]), *other_layers],
-        "p_x": vae["p_x"],
-        "p_y": [np.zeros((ref.count_latent(vae) + n_features, 1)), np.zeros(1)],
-    }
+def one_class_objective(
+    params: Params, data: Terms, noise: Terms, s: Settings, *_: Any
+) -> dict[str, Any]:
+    """The same objective, for a VAE that is held as the reference's model with a single class."""
+    x = data["x_unlabeled"]
+    outputs = ref.run_networks(params, x, ref.every_class(1), noise["z_unlabeled"], s)
+    return {"objective": s.n_unlabeled * ref.unlabeled_elbo(outputs, x, s)["elbo"].mean()}
 
 
 def train_vae(
@@ -86,7 +82,7 @@ def train_vae(
     ref.require(n_rows > 0, "x is empty")
     ref.check_schedule(steps, learning_rate, warmup)
     ref.check_numbers(0, min_variance=min_variance)
-    ref.check_numbers(1, Integral, batch_size=batch_size)
+    (batch_size,) = ref.as_counts(batch_size=batch_size)
     batch_size = min(batch_size, n_rows)
     ref.check_networks(hidden, n_features, 1, n_latent, n_rows=batch_size)
     settings = Settings(
@@ -98,23 +94,34 @@ def train_vae(
         shift, scale = ref.standardization(x)
     else:
         shift, scale = np.zeros(n_features), np.ones(n_features)
-    scaled = (x - shift) / scale
     generator = np.random.default_rng(rng)
-
-    def loss(params: Params, step: int) -> Any:
-        data = {"x_unlabeled": scaled[generator.choice(n_rows, batch_size, replace=False)]}
-        noise = {"z_unlabeled": generator.standard_normal((1, batch_size, n_latent))}
-        warming = replace(settings, kl_z_weight=ref.warmup_weight(step, warmup * steps))
-        return -vae_objective(params, data, noise, warming)["objective"]
-
-    n_classes = 0  # so that the encoder reads x alone
-    fresh = ref.init_params(
-        n_features, n_classes, generator, n_latent=n_latent, hidden=hidden, likelihood=likelihood
+    start = ref.init_params(
+        n_features,
+        1,
+        generator,
+        n_latent=n_latent,
+        hidden=hidden,
+        likelihood=likelihood,
+        bayesian=False,
     )
-    start = {"q_z": fresh["q_z"], "p_x": fresh["p_x"]}
+    for name in "q_y", "p_y":  # a certain label needs no hidden layers
+        n_inputs = len(start[name][0])
+        start[name] = [np.zeros((n_inputs, 1)), np.zeros(1)]
+    model = Model(start, settings, shift, scale, seed=int(generator.integers(2**63)))
+
+    no_rows, no_labels = x[:0], np.zeros(0, dtype=int)
+    loss = ref.batch_loss(
+        model,
+        no_rows,
+        no_labels,
+        x,
+        batch_size,
+        warmup_steps=warmup * steps,
+        own_objective=one_class_objective,
+    )
     for params, _, _ in ref.minimize(loss, start, steps=steps, learning_rate=learning_rate):
-        vae = params
-    return Model(with_one_class(vae, n_features), settings, shift, scale)
+        model = replace(model, params=params)
+    return model
 
 
 def train_m2(
@@ -133,7 +140,7 @@ def train_m2(
     """Fit a Gaussian M2 with the weights that `train` uses. Predict with predict_proba."""
     x_l, y_l, x_u, n_classes = ref.as_data(x_labeled, y_labeled, x_unlabeled, None)
     ref.check_schedule(steps, learning_rate)
-    ref.check_numbers(1, Integral, batch_size=batch_size)
+    (batch_size,) = ref.as_counts(batch_size=batch_size)
     n_rows = min(batch_size, len(x_l)) + n_classes * min(batch_size, len(x_u))
     ref.check_networks(hidden, x_l.shape[1], n_classes, n_latent, n_rows=n_rows)
     generator = np.random.default_rng(rng)

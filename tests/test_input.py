@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import MOONS, fit
+from helpers import MOONS, fit, needs
 
 import bssl_ref as ref
 
@@ -36,6 +36,50 @@ def test_a_constant_column_and_no_unlabeled_rows_train(u):
     assert np.array_equal(ref.predict_proba(model, x).argmax(axis=1), ref.SIX_Y)
 
 
+TIMESTAMP = 1_700_000_000_123_456_789.0  # in nanoseconds
+
+
+@pytest.mark.parametrize("value", [0.1, -1_700_000_000_123_456.0, TIMESTAMP, 1e300])
+@pytest.mark.parametrize("is_rounded", [False, True])
+def test_a_constant_column_is_standardized_to_zero(value, is_rounded):
+    x = np.column_stack([np.arange(1000.0), np.full(1000, value)])
+    if is_rounded:
+        x[::3, 1] = np.nextafter(value, 0)
+    shift, scale = ref.standardization(x)
+    assert np.abs((x - shift) / scale)[:, 1].max() < 1e-6
+
+
+def test_small_differences_between_large_values_keep_their_mean_and_spread():
+    x = 1e15 + np.tile([[0.0, 0.0], [2.0, 8.0]], (5000, 1))
+    shift, scale = ref.standardization(x)
+    assert (shift - 1e15).tolist() == [1, 4] and scale.tolist() == [1, 4]
+
+
+def test_the_value_of_a_constant_column_does_not_change_the_model():
+    def trained_beside(value):
+        x, u = (np.c_[rows, np.full(len(rows), value)] for rows in (ref.SIX_X, MOONS))
+        return ref.predict_proba(fit(x, u=u), u)
+
+    assert np.array_equal(trained_beside(TIMESTAMP), trained_beside(0.0))
+
+
+def test_numpys_small_integers_count_as_pythons_do():
+    def predictions(count):
+        sizes = {"n_latent": count(70), "batch_size": count(100), "n_samples": count(2)}
+        model = fit(hidden=(count(100), count(100)), n_classes=count(2), steps=count(2), **sizes)
+        return ref.predict_proba(model, MOONS[:2], chains=count(12), gibbs_steps=count(12))
+
+    assert np.array_equal(predictions(np.int8), predictions(int))
+
+
+def test_a_text_column_is_named():
+    table = needs("pandas", "dev").DataFrame({"age": np.arange(6.0), "region": list("nsnsns")})
+    with pytest.raises(ValueError, match="column 'region' holds text, such as 'n'"):
+        fit(table, u=None)
+    with pytest.raises(ValueError, match="column 1 holds text"):
+        fit(table.to_numpy().tolist(), u=None)
+
+
 def test_the_callers_arrays_are_never_written():
     x, y, u = ref.SIX_X.copy(), ref.SIX_Y.copy(), MOONS.copy()
     for a in x, y, u:
@@ -66,6 +110,11 @@ def test_the_callers_arrays_are_never_written():
         ({"y": list("aaabbb")}, "y_labeled must hold whole numbers"),
         ({"y": ref.SIX_Y * 10**9}, "classes; the limit is 1000"),
         ({"n_samples": 10**9}, "the limit is 50,000,000"),
+        ({"n_samples": np.int32(20_000), "hidden": (128, 128)}, "the limit is 50,000,000"),
+        ({"hidden": (np.int16(30_000),) * 2}, "the limit is 50,000,000"),
+        ({"kl": "exact"}, "kl must be"),
+        ({"objective": lambda *_: 1.0}, "must return a dict"),
+        ({"objective": lambda *_: {"objective": np.ones(2)}}, "must be one number"),
         ({"hidden": (10**6, 10**6)}, "the limit is 50,000,000"),
         ({"hidden": (8, 0)}, r"hidden\[1\]"),
         ({"hidden": 8}, "hidden must be a sequence"),

@@ -114,6 +114,38 @@ def test_resuming_starts_from_edited_parameters(snapshots):
     np.testing.assert_allclose(bias, [7, -7], atol=0.01)
 
 
+def test_the_sampled_kl_is_trained_on_and_survives_resuming():
+    seen, history = [], []
+    whole = fit(kl="sampled", callback=lambda model, _: seen.append(model), record=history.append)
+    row = history[0]["labeled"]
+    noise = (row["z"][0] - row["q_z_mean"]) / np.exp(row["q_z_log_var"] / 2)
+    log_q_less_log_p = np.sum(row["z"][0] ** 2 - noise**2 - row["q_z_log_var"], axis=1) / 2
+    np.testing.assert_allclose(row["kl_z"], log_q_less_log_p)
+    assert np.array_equal(fit(resume=seen[4]).adam.position, whole.adam.position)
+    assert fit(resume=seen[4], kl="analytic").settings.kl == "analytic"
+
+
+def test_an_objective_of_ones_own_is_maximised_with_fresh_noise_and_can_be_resumed():
+    calls, seen = [], []
+
+    def pull_a_bias_to_one(params, data, noise, settings, rng, progress):
+        target = 1 + 0.01 * rng.standard_normal()
+        calls.append((progress, target))
+        return {"objective": -anp.sum((params["q_y"][-1] - target) ** 2)}
+
+    options = {"objective": pull_a_bias_to_one, "steps": 100, "learning_rate": 0.1}
+    whole = fit(**options, callback=lambda model, _: seen.append(model))
+    np.testing.assert_allclose(whole.params["q_y"][-1], 1, atol=0.02)
+    progress, targets = zip(*calls, strict=True)
+    assert progress == pytest.approx(np.arange(100) / 100) and len(set(targets)) == 100
+    assert np.array_equal(fit(**options, resume=seen[49]).adam.position, whole.adam.position)
+
+
+def test_the_papers_objective_passed_as_ones_own_gives_the_same_model():
+    own = fit(objective=lambda *args: ref.objective(*args[:4]))
+    assert np.array_equal(own.adam.position, fit().adam.position)
+
+
 def test_divergence_stops_at_its_step():
     def loss(params, step):
         return anp.sum(params["w"][0] ** 2) * (np.nan if step == 3 else 1)
