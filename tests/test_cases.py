@@ -7,7 +7,7 @@ from helpers import CASE_NAMES, report_of
 import bssl_ref as ref
 from bssl_kit import archive, cli
 from bssl_kit.oracle import assert_matches, make_case
-from bssl_kit.oracle.cases import closest_threshold
+from bssl_kit.oracle.ports.cases import closest_threshold
 
 ORDINARY = [name for name in CASE_NAMES if "hard" not in name and name[:3] in ("ssl", "m2_", "vae")]
 
@@ -28,7 +28,7 @@ def test_todays_cases_equal_the_stored_copy(cases, tmp_path):
 
 @pytest.mark.parametrize("name", ORDINARY)
 def test_no_gradient_of_an_ordinary_case_passes_as_zero(cases, name, monkeypatch):
-    monkeypatch.setattr("bssl_kit.oracle.planting.MISTAKES", [])
+    monkeypatch.setattr("bssl_kit.oracle.mistakes.planting.MISTAKES", [])
     zeros = {k: np.zeros(a.shape, np.float32) for k, a in cases[name].items() if "grad/" in k}
     assert f"; {len(zeros)} differ" in str(report_of(assert_matches, cases[name], zeros))
 

@@ -5,13 +5,14 @@ from functools import cache
 import pytest
 from helpers import ROOT, report_of
 
-from bssl_kit.oracle import assert_matches, compare, evaluate, make_case
+from bssl_kit.oracle import assert_matches, evaluate, make_case
 from bssl_kit.oracle.mistakes import MISTAKES
 from bssl_kit.oracle.mistakes.__main__ import page
 from bssl_kit.oracle.mistakes.entry import WITH_Z
+from bssl_kit.oracle.mistakes.patching import patched
+from bssl_kit.oracle.mistakes.planting import planted
 from bssl_kit.oracle.mistakes.weights import sampled_weight_kl
-from bssl_kit.oracle.patching import patched
-from bssl_kit.oracle.planting import planted
+from bssl_kit.oracle.ports import compare
 
 NO_NEUTRAL_SETTING = {"setting/min_variance": 0.3, "setting/kl_z_weight": 0.6}
 

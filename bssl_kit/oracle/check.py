@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bssl_kit.archive import StrPath, as_arrays
-from bssl_kit.oracle.own_networks import judge_outputs
+from bssl_kit.oracle.ports.judge import judge_results
+from bssl_kit.oracle.recorded.judge import judge_outputs
 from bssl_kit.oracle.report import CheckFailed, Report
-from bssl_kit.oracle.results import judge_results
 
 Source = StrPath | Mapping[str, Any]
 

@@ -1,6 +1,6 @@
 """What a user's code computed on one batch, in the reference's conventions.
 
-outputs.py reads a Record from a dict of keys, and pytorch/ from one call of a loss.
+recorded/ reads a Record from a dict of keys, and pytorch/ from one call of a loss.
 """
 
 from __future__ import annotations
@@ -12,33 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bssl_kit.oracle.declared import Declared
 from bssl_kit.oracle.mistakes.entry import Mistake, Sizes
 from bssl_ref import Array, Terms
 
 WEIGHTS = "weights"  # stands where "labeled" or "unlabeled" would, for what belongs to no batch
 Slopes = dict[tuple[str, str], Array]  # gradients, by batch and name of the output
-
-
-@dataclass(frozen=True, kw_only=True)
-class Declared:
-    """What the user says that the loss is. None means that nothing was said."""
-
-    sign: str | None = None
-    reduction: str | None = None
-    kl: str | None = None
-    stacking: str | None = None
-    gradients: str = "total"
-    alpha: float | None = None
-    labeled_weight: float | None = None
-    kl_z_weight: float = 1.0
-    weight_kl_weight: float | None = None
-    weight_prior_std: float = 1.0
-    n_labeled: float | None = None
-    n_unlabeled: float | None = None
-    extra: float | None = None
-
-    def total(self, rows: str) -> float | None:
-        return self.n_labeled if rows == "labeled" else self.n_unlabeled
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ import bssl_ref as ref
 from bssl_kit.oracle.mistakes import MISTAKES
 from bssl_kit.oracle.mistakes.entry import EPSILON, WITH_LABEL_NETWORK, Mistake, Sizes
 from bssl_kit.oracle.mistakes.objective import with_marker_scored
+from bssl_kit.oracle.mistakes.patching import Function, calling
 from bssl_kit.oracle.mistakes.weights import sampled_weight_kl
-from bssl_kit.oracle.patching import Function, calling
 from bssl_kit.oracle.record import WEIGHTS, Record, Slopes, View, of_each
 from bssl_ref import Array, Terms
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from bssl_kit.oracle.patching import Function
+from bssl_kit.oracle.mistakes.patching import Function
 
 MISTAKE, CONVENTION = "Mistake", "Convention"
 CONSTANT, EPSILON = "Harmless constant", "Epsilon or clamp"

@@ -18,7 +18,7 @@ from bssl_kit.oracle.mistakes.entry import (
     scales,
     shifts,
 )
-from bssl_kit.oracle.patching import Function
+from bssl_kit.oracle.mistakes.patching import Function
 from bssl_ref import Array, Settings, Terms
 
 FIX = "subtract sum(mean^2 + var - log_var - 1) / 2 from the bound, once"

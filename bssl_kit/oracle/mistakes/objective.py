@@ -17,7 +17,7 @@ from bssl_kit.oracle.mistakes.entry import (
     replaces,
     scales,
 )
-from bssl_kit.oracle.patching import Function
+from bssl_kit.oracle.mistakes.patching import Function
 from bssl_ref import Array, Params, Settings, Terms
 
 EQ_9: dict[str, Any] = {"models": WITH_CLASSES, "fix": "follow the objective in docs/format.md"}

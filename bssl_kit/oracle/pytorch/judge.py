@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 import bssl_ref as ref
 from bssl_kit.archive import as_array, as_arrays
+from bssl_kit.oracle.declared import SCALES, SUM_TOLERANCE, Declared, as_log_var, read_declared
 from bssl_kit.oracle.formula.verdict import judge_record
 from bssl_kit.oracle.keys import require_known
 from bssl_kit.oracle.mistakes import draws
 from bssl_kit.oracle.mistakes.likelihoods import decoder_variance_unused
-from bssl_kit.oracle.outputs import SCALES, SUM_TOLERANCE, as_log_var, read_declared
 from bssl_kit.oracle.pytorch import CannotFollow, Mistaken
 from bssl_kit.oracle.pytorch.locating import Scene, has_cancelled, is_after_z
 from bssl_kit.oracle.pytorch.rows import Data, as_numpy
 from bssl_kit.oracle.pytorch.watching import NORMAL, Source, Watcher
-from bssl_kit.oracle.record import Declared, Record
+from bssl_kit.oracle.record import Record
 from bssl_kit.oracle.report import Report, blame, doubt, fail, some
 from bssl_kit.oracle.statistics import (
     is_shared,

@@ -11,7 +11,7 @@ from bssl_kit.archive import Arrays, under, unpack_settings
 from bssl_kit.oracle.keys import ROWS
 from bssl_kit.oracle.mistakes import MISTAKES
 from bssl_kit.oracle.mistakes.entry import WITH_CLASSES, Mistake, Sizes
-from bssl_kit.oracle.patching import Function, Patch, calling, patched
+from bssl_kit.oracle.mistakes.patching import Function, Patch, calling, patched
 from bssl_ref import Array, Settings, Terms
 
 # The functions that compute each term, and the sign with which that term enters a loss.

@@ -16,8 +16,8 @@ from bssl_kit.oracle.differences import agrees, pattern, worst_entry
 from bssl_kit.oracle.keys import meaning
 from bssl_kit.oracle.mistakes.entry import CONSTANT, Mistake
 from bssl_kit.oracle.mistakes.objective import term_detached
-from bssl_kit.oracle.patching import Function, Patch, patched
-from bssl_kit.oracle.planting import planted
+from bssl_kit.oracle.mistakes.patching import Function, Patch, patched
+from bssl_kit.oracle.mistakes.planting import planted
 from bssl_kit.oracle.report import Report, blame, doubt, fail, some
 from bssl_ref import Array
 

@@ -15,9 +15,9 @@ import bssl_ref as ref
 from bssl_kit import archive, baselines
 from bssl_kit.archive import Arrays, as_arrays, pack_networks, pack_settings
 from bssl_kit.oracle import evaluate
-from bssl_kit.oracle.exact import exact_values
 from bssl_kit.oracle.keys import require_known
-from bssl_kit.oracle.patching import patched
+from bssl_kit.oracle.mistakes.patching import patched
+from bssl_kit.oracle.ports.quadrature import exact_values
 from bssl_ref import Array, Params, require
 
 MODELS = ("sslpe", "sslapd", "m2", "vae")

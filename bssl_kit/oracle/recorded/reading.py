@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import bssl_ref as ref
 from bssl_kit.archive import Arrays, under
+from bssl_kit.oracle.declared import (
+    CHOICES,
+    SCALES,
+    SETTINGS,
+    SUM_TOLERANCE,
+    as_log_var,
+    read_declared,
+)
 from bssl_kit.oracle.differences import precision_of
 from bssl_kit.oracle.keys import LOSSES, ROWS, TERMS, require_known
 from bssl_kit.oracle.mistakes.entry import WITH_LABEL_NETWORK
-from bssl_kit.oracle.record import WEIGHTS, Batch, Declared, Record
+from bssl_kit.oracle.record import WEIGHTS, Batch, Record
 from bssl_ref import Array, require
 
 TINY = 1e-300  # stands in for a probability that underflowed to 0
-SUM_TOLERANCE = 1e-4
-SCALES = ("log_var", "log_std", "var", "std")
 TENSORS = ["q_z_mean", "z", "p_x_mean"]
 TENSORS += [f"{net}_{scale}" for net in ("q_z", "p_x") for scale in SCALES]
 TENSORS += [f"{net}_{form}" for net in ("p_x", "p_y", "q_y") for form in ("logits", "probs")]
-CHOICES = {
-    "model": ("m2", "sslpe", "sslapd", "vae"),
-    "setting/sign": ("loss", "elbo"),
-    "setting/reduction": ("mean", "sum"),
-    "setting/kl": ("analytic", "sampled"),
-    "setting/stacking": ("by_class", "by_row"),
-    "setting/gradients": ("total", "direct"),
-}
-SETTINGS = [f"setting/{field.name}" for field in fields(Declared)]
 
 
 class Tensor(NamedTuple):
@@ -43,12 +39,6 @@ class Tensor(NamedTuple):
 
 Tensors = dict[tuple[str, str], Tensor]  # by batch, or WEIGHTS, and the reference's name
 Layout = dict[tuple[str, str], Array]  # for each entry as the reference holds it, where it was
-
-
-def as_log_var(a: Array, scale: str) -> tuple[Array, Any]:
-    """The log-variance, and its slope against a."""
-    power = 2 if scale.endswith("std") else 1
-    return (power * a, power) if scale.startswith("log_") else (power * np.log(a), power / a)
 
 
 def read_tensor(key: str, recorded: Array) -> tuple[str, Tensor]:
@@ -71,19 +61,6 @@ def read_tensors(file: Arrays) -> Tensors:
         require((rows, name) not in tensors, f"output/{rows}/{name} is given in two conventions")
         tensors[rows, name] = tensor
     return tensors
-
-
-def read_declared(file: Arrays) -> Declared:
-    for key in file.keys() & SETTINGS:
-        a = file[key]
-        if key in CHOICES:
-            require(str(a) in CHOICES[key], f"{key} must be {' or '.join(CHOICES[key])}, not {a}")
-        else:
-            is_number = a.size == 1 and a.dtype.kind in "biuf" and np.isfinite(a).all()
-            require(is_number, f"{key} must be one number, and finite")
-    declared = Declared(**{name: a.item() for name, a in under("setting", file).items()})
-    require(declared.weight_prior_std > 0, "setting/weight_prior_std must be positive")
-    return declared
 
 
 def validate(file: Arrays) -> None:

@@ -6,9 +6,9 @@ import numpy as np
 
 from bssl_kit.archive import Arrays, under
 from bssl_kit.oracle import evaluate
-from bssl_kit.oracle.compare import compare
 from bssl_kit.oracle.differences import precision_of
 from bssl_kit.oracle.keys import ROWS, require_known
+from bssl_kit.oracle.ports.compare import compare
 from bssl_kit.oracle.report import Report, some
 from bssl_kit.oracle.statistics import check_draws, check_estimates
 from bssl_ref import Array, require

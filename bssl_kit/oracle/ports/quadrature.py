@@ -23,13 +23,18 @@ POINTS, BAYESIAN_POINTS, BAYESIAN_REPEATS = 60, 12, 40  # along each axis; and f
 GROUPS = 20  # whose spread gives the standard error
 
 
-def expectations(case: Arrays, params: Params, points: int, rng: Any) -> Arrays:
-    """One shifted grid's estimate of each expectation."""
-    n_latent, n_classes = ref.count_latent(params), ref.count_classes(params)
+def normal_grid(n_latent: int, points: int, rng: Any) -> tuple[Array, Array]:
+    """A randomly shifted grid, (points^Z, Z), and its weights under N(0, I), which sum to 1."""
     axes = (np.arange(points) + rng.random((n_latent, 1))) * 2 * REACH / points - REACH
     grid = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, n_latent)
     weights = np.exp(ref.gaussian_log_density(grid, 0.0, 0.0))
-    weights /= weights.sum()
+    return grid, weights / weights.sum()
+
+
+def expectations(case: Arrays, params: Params, points: int, rng: Any) -> Arrays:
+    """One shifted grid's estimate of each expectation."""
+    n_latent, n_classes = ref.count_latent(params), ref.count_classes(params)
+    grid, weights = normal_grid(n_latent, points, rng)
     noise = {
         "z_labeled": grid[:, None],
         "z_unlabeled": grid[:, None, None],

@@ -1,0 +1,125 @@
+"""check_outputs: judge a user's losses and gradients against their own networks' outputs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from bssl_kit.archive import Arrays, under
+from bssl_kit.oracle.declared import CHOICES
+from bssl_kit.oracle.formula.claims import TOTALS, possible_claims
+from bssl_kit.oracle.formula.verdict import judge_record
+from bssl_kit.oracle.keys import ROWS, require_known
+from bssl_kit.oracle.record import Record, of_each
+from bssl_kit.oracle.recorded.gradients import Gradients, draw_of
+from bssl_kit.oracle.recorded.reading import Tensors, read_record
+from bssl_kit.oracle.report import Report, doubt, fail
+from bssl_kit.oracle.statistics import check_draws, warn_of_positive_log_variances
+from bssl_ref import flatten
+
+
+def saturated_probabilities(record: Record, tensors: Tensors) -> list[str]:
+    """Keys whose probabilities were rounded to 0 or 1 where the data says otherwise."""
+    keys = []
+    for rows, batch in record.batches.items():
+        tensor = tensors.get((rows, "p_x_logits"))
+        if tensor and tensor.key.endswith("probs") and np.isin(tensor.recorded, [0, 1]).any():
+            logits = batch.outputs["p_x_logits"]
+            is_certain = np.abs(logits) > -np.log(np.finfo(np.float32).smallest_subnormal)
+            if np.any(is_certain & (batch.x != (logits > 0))):
+                keys.append(f"output/{tensor.key}")
+    return keys
+
+
+def missing_parts(file: Arrays, record: Record) -> list[str]:
+    """Parts of the declared model that a total must hold, and that were not recorded."""
+    if not record.results.keys() & TOTALS:
+        return []
+    declared, missing = record.declared, []
+    has_weight_kl = record.model == "sslapd" or declared.weight_kl_weight
+    if has_weight_kl and not record.posterior:
+        missing.append("output/weights/")
+    for rows in ROWS:
+        is_declared = f"data/x_{rows}" in file or (rows == "labeled" and declared.alpha)
+        if (
+            is_declared
+            and rows not in record.batches
+            and (rows, record.model) != ("labeled", "vae")
+        ):
+            missing.append(f"output/{rows}/")
+    return missing
+
+
+def record_hints(file: Arrays, record: Record, report: Report) -> list[str]:
+    """Is it the record that is wrong, and not the code?"""
+    hints = []
+    for key, a in under("output", file).items():
+        if key.endswith("logits") and a.any() and np.all((a >= 0) & (a <= 1)):
+            hints.append(
+                f"output/{key} lies within [0, 1]. If these are probabilities, name them _probs,"
+                " and see that your loss does not take them for logits."
+            )
+    if report.verdict == "fail" and record.declared.stacking:
+        (other,) = set(CHOICES["setting/stacking"]) - {record.declared.stacking}
+        restacked, _, _ = read_record(file | {"setting/stacking": np.array(other)})
+        if judge_record(restacked).report.verdict != "fail":
+            hints.append(f"The values would match if setting/stacking were {other}.")
+    return hints
+
+
+def judge_draws(report: Report, record: Record, flow_is_right: bool) -> None:
+    for rows, batch in record.batches.items():
+        z, mean, log_var = (batch.outputs[name] for name in ("z", "q_z_mean", "q_z_log_var"))
+        class_axis = 1 if batch.is_enumerated else None
+        key = f"output/{rows}/z"
+        check_draws(report, key, z, mean, log_var, class_axis, must_separate=not flow_is_right)
+    if of_each(record.posterior, "draw"):
+        names = "draw", "mean", "log_var"
+        draw, mean, log_var = (flatten(of_each(record.posterior, name)) for name in names)
+        check_draws(report, "output/weights/.../draw", draw, mean, log_var, of_weights=True)
+    warn_of_positive_log_variances(report, record)
+
+
+@np.errstate(all="ignore")
+def judge_outputs(file: Arrays) -> Report:
+    record, tensors, layout = read_record(file)
+    require_known(record.results, possible_claims(record))
+    broken = [f"grad/{key}" for key, a in under("grad", file).items() if not np.isfinite(a).all()]
+    sound = {key: a for key, a in file.items() if not (broken and key.startswith("grad/"))}
+    gradients = Gradients(sound, record, tensors, layout)
+    record = replace(
+        record, views=gradients.views(), has_every_gradient=gradients.cover_everything()
+    )
+
+    findings = judge_record(record)
+    report = findings.report
+    if saturated := saturated_probabilities(record, tensors):
+        report = Report()
+        doubt(
+            report,
+            f"{saturated[0]} holds probabilities that were rounded to 0 or 1, where log p(x|z) is"
+            " lost. Record the logits, as p_x_logits.",
+        )
+    if missing := missing_parts(file, record):
+        report = (
+            Report(lines=report.lines) if report.verdict == "fail" and not report.causes else report
+        )
+        doubt(report, f"The declared model has more than was recorded: add {', '.join(missing)}.")
+    for key in broken:
+        fail(report, key, "holds NaN or infinity, as from log(0) or an overflow.")
+    for place in gradients.given:
+        draw = draw_of(place)[0]
+        if gradients.has_flow(place) and draw not in gradients.given and place == draw_of(place)[1]:
+            key = f"grad/{'/'.join(draw)}"
+            doubt(report, f"Supply {key}. If the draw has no gradient, it is not reparameterised.")
+
+    flows = [p for p in gradients.usable() if p[1] == "q_z_log_var" and gradients.has_flow(p)]
+    judge_draws(report, record, flow_is_right=len(flows) == len(record.batches))
+    report.lines += record_hints(file, record, report) + findings.summary
+    if record.differentiated:
+        report.gradients = gradients.of_reference(findings)
+    if not under("grad", file):
+        report.lines.append("No gradient was supplied, so a detached tensor would not show.")
+    report.lines.append("This covers how the loss is assembled, not what is inside your networks.")
+    return report
