@@ -18,7 +18,7 @@ class Claim:
     key: str
     value: Array  # signed as a loss
     weights: Weights
-    level: str = "mean"  # as Assembly.value takes it
+    level: str = "mean"  # as ReferenceTerms.value takes it
     sign: int = 1  # the user's own number is sign * value
     free: tuple[Term, ...] = ()  # those whose weights were not declared
 

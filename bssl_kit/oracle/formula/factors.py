@@ -26,7 +26,7 @@ class Departure:
 
 
 @dataclass
-class Amounts:
+class Weighting:
     weights: Weights  # on every term: fitted where the gradients show it, and else as declared
     scales: dict[str, float]  # each batch's overall factor
     departures: list[Departure] = field(default_factory=list)
@@ -81,43 +81,43 @@ def read_bound(
     return [r for r in readings if r[-1] <= readings[0][-1] + 2 * NOT_THE_RECONSTRUCTIONS_SCALE]
 
 
-def read_weights(fit: Fit, claim: Claim, record: Record) -> Amounts:
-    amounts = Amounts({}, {})
+def read_weights(fit: Fit, claim: Claim, record: Record) -> Weighting:
+    weighting = Weighting({}, {})
     ratios, errors = {}, {}
     for term, weight in fit.weights.items():
         if claim.weights[term]:
             ratios[term] = weight / claim.weights[term]
             errors[term] = fit.errors[term] / abs(claim.weights[term])
         else:  # declared to be absent
-            amounts.departures.append(Departure(term, float("inf"), []))
+            weighting.departures.append(Departure(term, float("inf"), []))
 
     for rows in record.batches:
         terms = [t for t in ratios if t.rows == rows and t not in (CLASSIFICATION, *claim.free)]
         if terms and claim.is_scalable:
             of_bound = {term: ratios[term] for term in terms}
             (scale, departures, cost), *others = read_bound(of_bound, errors, record, rows)
-            amounts.scales[rows] = scale
-            amounts.alternatives += [m for _, ds, _ in others for d in ds for m in d.mistakes]
-            amounts.departures += departures
-            amounts.cost += cost
+            weighting.scales[rows] = scale
+            weighting.alternatives += [m for _, ds, _ in others for d in ds for m in d.mistakes]
+            weighting.departures += departures
+            weighting.cost += cost
 
     rest = []
     labeled_weight_is_free = claim.key == TOTALS[0] and record.declared.labeled_weight is None
-    if len(amounts.scales) == 2 and not labeled_weight_is_free:
-        factor = amounts.scales["labeled"] / amounts.scale
+    if len(weighting.scales) == 2 and not labeled_weight_is_free:
+        factor = weighting.scales["labeled"] / weighting.scale
         rest += departures_of(Term("labeled", "labeled"), factor, 0, record)
     for term, ratio in ratios.items():
-        factor, error = ratio / amounts.scale, errors[term] / amounts.scale
+        factor, error = ratio / weighting.scale, errors[term] / weighting.scale
         if term in claim.free:  # any positive weight will do
             rest += departures_of(term, -1 if ratio < 0 else 1, 0, record)
         elif term in (CLASSIFICATION, WEIGHT_KL) or not claim.is_scalable:
             rest += departures_of(term, factor, error, record)
-    amounts.departures += rest
-    amounts.cost += cost_of(rest)
+    weighting.departures += rest
+    weighting.cost += cost_of(rest)
 
     for term, weight in claim.weights.items():
-        scale = amounts.scales.get(term.rows, amounts.scale)
-        declared = weight * (amounts.scale if term == CLASSIFICATION else scale)
-        is_as_declared = term not in (*claim.free, *(d.term for d in amounts.departures))
-        amounts.weights[term] = declared if is_as_declared else fit.weights.get(term, declared)
-    return amounts
+        scale = weighting.scales.get(term.rows, weighting.scale)
+        declared = weight * (weighting.scale if term == CLASSIFICATION else scale)
+        is_as_declared = term not in (*claim.free, *(d.term for d in weighting.departures))
+        weighting.weights[term] = declared if is_as_declared else fit.weights.get(term, declared)
+    return weighting

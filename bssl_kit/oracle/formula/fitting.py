@@ -14,8 +14,8 @@ import numpy as np
 from bssl_kit.oracle.formula.claims import Claim, Weights
 from bssl_kit.oracle.formula.terms import (
     CLASS_SLOTS,
-    Assembly,
     Reading,
+    ReferenceTerms,
     Term,
     factor_mistakes,
     forms_for,
@@ -82,15 +82,17 @@ def less(arrays: list[Array], weights: Weights, columns: dict[Term, list[Array]]
     return arrays
 
 
-def solve(assembly: Assembly, claim: Claim, network: str, reading: Reading, so_far: Fit) -> Fit:
+def solve(
+    reference: ReferenceTerms, claim: Claim, network: str, reading: Reading, so_far: Fit
+) -> Fit:
     """Fit, at one network, the weights that earlier networks left unknown."""
-    precision, view = assembly.record.precision, assembly.view(network, reading)
-    terms = [term for term in claim.weights if assembly.reaches(term, network)]
-    columns = {term: view.pull_back(assembly.gradient(term, network, reading)) for term in terms}
+    precision, view = reference.record.precision, reference.view(network, reading)
+    terms = [term for term in claim.weights if reference.reaches(term, network)]
+    columns = {term: view.pull_back(reference.gradient(term, network, reading)) for term in terms}
     lengths = {term: norms(column) for term, column in columns.items()}
     if not all(np.isfinite(length).all() for length in lengths.values()):
         return Fit(reading, misfit=np.inf, network=network)
-    roundings = {term: assembly.gradient_rounding(term, network, reading) for term in terms}
+    roundings = {term: reference.gradient_rounding(term, network, reading) for term in terms}
     terms = [term for term in terms if lengths[term].sum() > FLAT * roundings[term]]
     known = {term: so_far.weights[term] for term in terms if term in so_far.weights}
     unknown = [term for term in terms if term not in known]
@@ -205,10 +207,10 @@ def variations(
         yield other_views + wrong_forms("weight_kl", [WEIGHTS])
 
 
-def fit_network(assembly: Assembly, claim: Claim, network: str, so_far: Fit) -> list[Fit]:
+def fit_network(reference: ReferenceTerms, claim: Claim, network: str, so_far: Fit) -> list[Fit]:
     """The simplest fits at one network. If there is none, the one that came closest."""
-    record = assembly.record
-    closest = solve(assembly, claim, network, so_far.reading, so_far)
+    record = reference.record
+    closest = solve(reference, claim, network, so_far.reading, so_far)
     if closest.fits:
         without_gradient = [
             term.rows for term in closest.silent - so_far.silent if term.name == "kl_z"
@@ -221,7 +223,7 @@ def fit_network(assembly: Assembly, claim: Claim, network: str, so_far: Fit) -> 
         start = closest
         nearly = start.misfit * TOLERANCE[record.precision] < NEARLY
         for readings in variations(record, claim, network, start.reading, nearly=nearly):
-            tried = [solve(assembly, claim, network, reading, so_far) for reading in readings]
+            tried = [solve(reference, claim, network, reading, so_far) for reading in readings]
             if fits := [fit for fit in tried if fit.fits]:
                 return fits
             closest = min([closest, *tried], key=lambda fit: fit.misfit)
@@ -230,24 +232,24 @@ def fit_network(assembly: Assembly, claim: Claim, network: str, so_far: Fit) -> 
     return [Fit(so_far.reading, so_far.weights, so_far.errors, so_far.silent, np.inf, network)]
 
 
-def fit_gradients(assembly: Assembly, claim: Claim, start: Reading) -> list[Fit]:
+def fit_gradients(reference: ReferenceTerms, claim: Claim, start: Reading) -> list[Fit]:
     """Every way to fit all the gradients. If there is none, those that got furthest."""
     fits = [Fit(start)]
     for network in NETWORKS:
-        if network not in assembly.record.views:
+        if network not in reference.record.views:
             continue
-        tried = [new for fit in fits for new in fit_network(assembly, claim, network, fit)]
+        tried = [new for fit in fits for new in fit_network(reference, claim, network, fit)]
         fits = [fit for fit in tried if fit.fits]
         if not fits:
             return tried
     return fits
 
 
-def first_wrong_gradient(assembly: Assembly, claim: Claim, network: str) -> str:
+def first_wrong_gradient(reference: ReferenceTerms, claim: Claim, network: str) -> str:
     """The key of the network's gradient that is furthest from the declared formula's."""
-    view = assembly.record.views[network][0]
-    weights = {term: w for term, w in claim.weights.items() if assembly.reaches(term, network)}
-    columns = {t: view.pull_back(assembly.gradient(t, network, Reading())) for t in weights}
+    view = reference.record.views[network][0]
+    weights = {term: w for term, w in claim.weights.items() if reference.reaches(term, network)}
+    columns = {t: view.pull_back(reference.gradient(t, network, Reading())) for t in weights}
     observed = [claim.sign * gradient.value for gradient in view.gradients]
     gaps = norms(less(observed, weights, columns)) / (norms(observed) + NEVER_ZERO)
     return view.gradients[int(np.argmax(gaps))].key

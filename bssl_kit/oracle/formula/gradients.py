@@ -7,7 +7,7 @@ from dataclasses import replace
 from bssl_kit.oracle.differences import agrees
 from bssl_kit.oracle.formula import wording
 from bssl_kit.oracle.formula.claims import Claim
-from bssl_kit.oracle.formula.factors import SAME, Amounts, departures_of, read_weights
+from bssl_kit.oracle.formula.factors import SAME, Weighting, departures_of, read_weights
 from bssl_kit.oracle.formula.fitting import Fit, first_wrong_gradient, fit_gradients
 from bssl_kit.oracle.formula.searching import Found, Search
 from bssl_kit.oracle.formula.terms import CLASSIFICATION, NETWORK_OF, Reading, Term
@@ -43,14 +43,14 @@ def is_harmless(reading: Reading) -> bool:
 
 
 def value_is_right(findings: Findings, claim: Claim) -> bool:
-    return agrees(claim.value, *expected(findings.assembly, claim))
+    return agrees(claim.value, *expected(findings.reference, claim))
 
 
 def fail_at(findings: Findings, claim: Claim, network: str, text: str) -> None:
     """Fail under the result's key if its value is wrong too, and otherwise under a gradient's."""
     key = claim.key
     if not findings.record.was_watched and value_is_right(findings, claim):
-        key = first_wrong_gradient(findings.assembly, claim, network)
+        key = first_wrong_gradient(findings.reference, claim, network)
     fail(findings.report, key, text)
 
 
@@ -84,11 +84,11 @@ def report_unreadable(findings: Findings, claim: Claim, network: str) -> None:
     else:
         if not value_is_right(findings, claim):
             judge_value(findings, claim)
-        fail(report, first_wrong_gradient(findings.assembly, claim, network), f"differs. {text}")
+        fail(report, first_wrong_gradient(findings.reference, claim, network), f"differs. {text}")
 
 
 def settle_silent(
-    findings: Findings, silent: list[Term], fit: Fit, amounts: Amounts, found: Found
+    findings: Findings, silent: list[Term], fit: Fit, weighting: Weighting, found: Found
 ) -> list[Term]:
     """A term that sends its network no gradient is detached if it counts elsewhere. If it does not,
     it was left out. Returns the detached."""
@@ -97,27 +97,32 @@ def settle_silent(
         if term in fit.weights or (found.best and found.best[0].weights[term]):
             detached.append(term)
         else:
-            amounts.weights[term] = 0
-            amounts.departures += departures_of(term, 0, 0, findings.record)
+            weighting.weights[term] = 0
+            weighting.departures += departures_of(term, 0, 0, findings.record)
     return detached
 
 
 def settle_value(
-    findings: Findings, claim: Claim, fit: Fit, amounts: Amounts, found: Found, unread: list[Term]
+    findings: Findings,
+    claim: Claim,
+    fit: Fit,
+    weighting: Weighting,
+    found: Found,
+    unread: list[Term],
 ) -> None:
     """The gradients are right as far as they go. The value must show the unread terms' weights."""
     record, report = findings.record, findings.report
     if free := tuple(term for term in claim.free if term in unread):
-        ask_for_free_weight(findings, replace(claim, free=free), amounts.weights, fit.reading)
+        ask_for_free_weight(findings, replace(claim, free=free), weighting.weights, fit.reading)
     elif found.best:
         take(findings, claim, found)
-        findings.say.scale(claim, amounts.scale)
+        findings.say.scale(claim, weighting.scale)
     elif not record.has_every_gradient:
         judge_value(findings, claim)
     else:
-        findings.accept(claim, [fit.reading], amounts.weights)
-        findings.say.scale(claim, amounts.scale)
-        terms = [w * findings.assembly.value(t, fit.reading) for t, w in amounts.weights.items()]
+        findings.accept(claim, [fit.reading], weighting.weights)
+        findings.say.scale(claim, weighting.scale)
+        terms = [w * findings.reference.value(t, fit.reading) for t, w in weighting.weights.items()]
         report.lines.append(
             f"It adds {claim.sign * (claim.value - sum(terms)):.6g}, which has no gradient at the"
             " networks' outputs: a constant or a weight decay. That is harmless to training,"
@@ -130,16 +135,18 @@ def settle_value(
 
 def judge_gradients(findings: Findings, claim: Claim, start: Reading) -> None:
     record = findings.record
-    claim, fits = in_the_right_sign(findings, claim, fit_gradients(findings.assembly, claim, start))
+    claim, fits = in_the_right_sign(
+        findings, claim, fit_gradients(findings.reference, claim, start)
+    )
     fit, *_ = fits = simplest(findings, claim, fits)
-    amounts = read_weights(fit, claim, record)
+    weighting = read_weights(fit, claim, record)
     findings.fitted |= fit.weights.keys()
     findings.reading = fit.reading
-    is_wrong = bool(amounts.departures) or not is_harmless(fit.reading)
+    is_wrong = bool(weighting.departures) or not is_harmless(fit.reading)
     if not fit.fits:
         if is_wrong and fit.weights:
             fail(findings.report, claim.key, "is not the bound.")
-            findings.say.fitted(amounts, [fit.reading])
+            findings.say.fitted(weighting, [fit.reading])
         report_unreadable(findings, claim, fit.network)
         return
 
@@ -148,25 +155,25 @@ def judge_gradients(findings: Findings, claim: Claim, start: Reading) -> None:
         unread = [term for term in unread if term.name != "log_p_y"]  # M2's is a constant
     silent = [term for term in claim.weights if term in fit.silent and claim.weights[term]]
     if CLASSIFICATION in silent and CLASSIFICATION in claim.free:  # then alpha is 0
-        amounts.weights[CLASSIFICATION] = 0
+        weighting.weights[CLASSIFICATION] = 0
         silent.remove(CLASSIFICATION)
         unread.remove(CLASSIFICATION)
     found = Found()
     for way in fits:  # several only where the gradients leave a form open
         if not found.best:
-            search = Search(findings.assembly, claim, amounts.weights, unread, findings.cleared)
+            search = Search(findings.reference, claim, weighting.weights, unread, findings.cleared)
             found = search.run(way.reading)
     findings.explains_value = bool(found.best)
 
     if not is_wrong and not silent:
         findings.say.forms(fit.reading)
-        settle_value(findings, claim, fit, amounts, found, unread)
+        settle_value(findings, claim, fit, weighting, found, unread)
         return
-    detached = settle_silent(findings, silent, fit, amounts, found)
+    detached = settle_silent(findings, silent, fit, weighting, found)
     network = NETWORK_OF.get(silent[0].name, "q_y") if silent else fit.network
     fail_at(findings, claim, network, "is not the bound, or does not have the bound's gradient.")
-    findings.accept(claim, [fit.reading], amounts.weights)
-    findings.say.fitted(amounts, [way.reading for way in fits])
-    findings.say.scale(claim, amounts.scale)
+    findings.accept(claim, [fit.reading], weighting.weights)
+    findings.say.fitted(weighting, [way.reading for way in fits])
+    findings.say.scale(claim, weighting.scale)
     for term in detached:
         blame(findings.report, term_detached, f"It is the {wording.title(term, record)}.")

@@ -6,7 +6,7 @@ import numpy as np
 
 from bssl_kit.oracle.formula import wording
 from bssl_kit.oracle.formula.claims import Claim
-from bssl_kit.oracle.formula.factors import SAME, Amounts, Departure
+from bssl_kit.oracle.formula.factors import SAME, Departure, Weighting
 from bssl_kit.oracle.formula.searching import Candidate
 from bssl_kit.oracle.formula.terms import CLASS_SLOTS, PER_DRAW, Reading, Term
 from bssl_kit.oracle.mistakes.entry import Mistake
@@ -56,12 +56,12 @@ class Narrator:
             else:
                 blame(self.report, mistake, "It is in the reconstruction alone.")
 
-    def fitted(self, amounts: Amounts, readings: list[Reading]) -> None:
+    def fitted(self, weighting: Weighting, readings: list[Reading]) -> None:
         """What gradients showed. The first reading is told, and the others as alternatives."""
-        for departure in amounts.departures:
+        for departure in weighting.departures:
             self.departure(departure)
         self.forms(readings[0])
-        others = amounts.alternatives + [m for reading in readings for m in reading.departures()]
+        others = weighting.alternatives + [m for reading in readings for m in reading.departures()]
         told = [*self.report.causes, *(mistake.name for mistake in readings[0].departures())]
         others = [mistake for mistake in others if mistake.name not in told]
         if others:

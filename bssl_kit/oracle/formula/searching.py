@@ -21,8 +21,8 @@ from bssl_kit.oracle.formula.terms import (
     CLASSIFICATION,
     PER_DRAW,
     WEIGHT_KL,
-    Assembly,
     Reading,
+    ReferenceTerms,
     Term,
     factor_mistakes,
     forms_for,
@@ -123,23 +123,23 @@ def slots_of(record: Record, claim: Claim, open_terms: Collection[Term]) -> dict
 
 
 def is_no_change(
-    assembly: Assembly, mistake: Mistake, term: Term, wrong: Reading, right: Reading
+    reference: ReferenceTerms, mistake: Mistake, term: Term, wrong: Reading, right: Reading
 ) -> bool:
     """True where this model could not make the mistake on any batch: where a variance is 1, there
     is only one layer, or the logits are log-probabilities already."""
     if mistake is log_softmax_missing:
-        outputs = assembly.record.batches[term.rows].outputs
+        outputs = reference.record.batches[term.rows].outputs
         logits = outputs["p_y_logits" if term.name == "log_p_y" else "q_y_logits"]
         return np.allclose(np.exp(logits).sum(axis=-1), 1, atol=NORMALISED)
     if mistake.replaced not in (ref.log_likelihood, ref.weight_kl):
         return False
-    return np.isclose(assembly.value(term, wrong), assembly.value(term, right), EXACTLY, 0).item()
+    return np.isclose(reference.value(term, wrong), reference.value(term, right), EXACTLY, 0).item()
 
 
 def wrong_forms(
-    assembly: Assembly, claim: Claim, right: Reading, open_terms: Collection[Term]
+    reference: ReferenceTerms, claim: Claim, right: Reading, open_terms: Collection[Term]
 ) -> Iterator[Form]:
-    record = assembly.record
+    record = reference.record
     for slot, terms in slots_of(record, claim, open_terms).items():
         batches = list(dict.fromkeys(term.rows for term in terms))
         every_scope = [batches] + ([[rows] for rows in batches] if len(batches) > 1 else [])
@@ -150,13 +150,13 @@ def wrong_forms(
             if reading.sampled != right.sampled:
                 continue
             changed = tuple(term for term in terms if term.rows in scope)
-            if not is_no_change(assembly, mistake, changed[0], reading, right):
+            if not is_no_change(reference, mistake, changed[0], reading, right):
                 yield Form(reading, (Change(mistake, changed),))
 
 
-def padded_forms(assembly: Assembly, claim: Claim, right: Reading) -> Iterator[Form]:
+def padded_forms(reference: ReferenceTerms, claim: Claim, right: Reading) -> Iterator[Form]:
     """Each epsilon in one slot, and the same epsilon in every slot that takes probabilities."""
-    record = assembly.record
+    record = reference.record
     batches = scopes(claim, record)[0]
     by_slot = {
         slot: [mistake for mistake in forms_for(slot, record) if mistake.kind == EPSILON]
@@ -165,9 +165,9 @@ def padded_forms(assembly: Assembly, claim: Claim, right: Reading) -> Iterator[F
     for slot, mistakes in by_slot.items():
         for position, mistake in enumerate(mistakes):
             if slot == "log_p_x":  # these are costly, so skip those too small to show
-                cost = assembly.value(Term(batches[0], slot), right)
+                cost = reference.value(Term(batches[0], slot), right)
                 if (
-                    mistake.epsilon * assembly.padding_reach
+                    mistake.epsilon * reference.padding_reach
                     < TOLERANCE[record.precision] * cost / 2
                 ):
                     continue
@@ -236,13 +236,13 @@ class Search:
 
     def __init__(
         self,
-        assembly: Assembly,
+        reference: ReferenceTerms,
         claim: Claim,
         weights: Weights,
         open_terms: Collection[Term],
         cleared: Collection[tuple[str, str]],
     ) -> None:
-        self.assembly, self.claim, self.record = assembly, claim, assembly.record
+        self.reference, self.claim, self.record = reference, claim, reference.record
         self.terms, self.weights = list(weights), np.array(list(weights.values()), dtype=float)
         self.open_terms, self.cleared = open_terms, cleared
         self.constants = constant_changes(self.record, claim)
@@ -267,12 +267,12 @@ class Search:
 
     def values(self, reading: Reading) -> tuple[Array, Array]:
         """Each term's value, and the size that its rounding is relative to, on a last axis."""
-        values = [self.assembly.value(term, reading, self.claim.level) for term in self.terms]
+        values = [self.reference.value(term, reading, self.claim.level) for term in self.terms]
         precision = self.record.precision
         in_tolerances = np.finfo(precision).eps / TOLERANCE[precision]
         sizes = []
         for term, value in zip(self.terms, values, strict=True):
-            by_draw = self.assembly.value_rounding(term, reading)
+            by_draw = self.reference.value_rounding(term, reading)
             rounding = by_draw.mean() if self.claim.level == "mean" else by_draw.max()
             sizes.append(1 + np.abs(value) + in_tolerances * rounding)
         return np.stack(values, axis=-1), np.stack(sizes, axis=-1)
@@ -330,7 +330,7 @@ class Search:
         wrong = [
             form
             for reading in rights
-            for form in wrong_forms(self.assembly, self.claim, reading, self.open_terms)
+            for form in wrong_forms(self.reference, self.claim, reading, self.open_terms)
             if self.is_suspect(form.changes[0])
         ]
         changes = factor_changes(self.record, self.claim, self.open_terms)
@@ -339,7 +339,7 @@ class Search:
         self.try_all(right, singles)
         self.try_all(wrong, [()])
         if self.open_terms and not any(not fit.mistakes for fit in self.fits):
-            padded = [f for r in rights for f in padded_forms(self.assembly, self.claim, r)]
+            padded = [f for r in rights for f in padded_forms(self.reference, self.claim, r)]
             self.try_all(padded, singles)
         if not self.fits:
             self.try_all(wrong, singles[1:])

@@ -160,7 +160,7 @@ class Part:
         return grad(lambda outputs: anp.sum(self.function(outputs)))(self.outputs)
 
 
-class Assembly:
+class ReferenceTerms:
     """Computes a record's terms under any reading, and keeps the costly parts."""
 
     def __init__(self, record: Record) -> None:

@@ -17,8 +17,8 @@ from bssl_kit.oracle.formula.terms import (
     CLASSIFICATION,
     KL_SLOTS,
     WEIGHT_KL,
-    Assembly,
     Reading,
+    ReferenceTerms,
     Term,
 )
 from bssl_kit.oracle.keys import meaning
@@ -31,8 +31,8 @@ from bssl_ref import Array
 class Findings:
     """The report, and what the results so far have shown."""
 
-    def __init__(self, assembly: Assembly) -> None:
-        self.assembly, self.record, self.report = assembly, assembly.record, Report()
+    def __init__(self, reference: ReferenceTerms) -> None:
+        self.reference, self.record, self.report = reference, reference.record, Report()
         self.say = Narrator(self.record, self.report)
         self.cleared: set[tuple[str, str]] = set()  # mistakes that are absent, by name and batch
         self.rivals: list[Change] = []  # mistakes that would have matched too
@@ -57,15 +57,17 @@ class Findings:
             self.report.lines.append(wording.formula(claim, weights, self.record))
 
 
-def expected(assembly: Assembly, claim: Claim) -> tuple[Array, Array]:
+def expected(reference: ReferenceTerms, claim: Claim) -> tuple[Array, Array]:
     """The declared formula's value, in its closest right form, and the tolerance on it."""
     options = []
-    for reading in right_forms(assembly.record, claim, Reading()):
+    for reading in right_forms(reference.record, claim, Reading()):
         value, size = np.zeros(()), np.zeros(())
         for term, weight in claim.weights.items():
-            values = assembly.value(term, reading, claim.level)
+            values = reference.value(term, reading, claim.level)
             value, size = value + weight * values, size + abs(weight) * (1 + np.abs(values))
-        options.append((np.asarray(value), np.asarray(TOLERANCE[assembly.record.precision] * size)))
+        options.append(
+            (np.asarray(value), np.asarray(TOLERANCE[reference.record.precision] * size))
+        )
     if options[0][0].shape != claim.value.shape:
         return options[0]
     return min(options, key=lambda option: np.abs(option[0] - claim.value).sum())
@@ -73,7 +75,7 @@ def expected(assembly: Assembly, claim: Claim) -> tuple[Array, Array]:
 
 def differs(findings: Findings, claim: Claim) -> tuple[Array, Array, Array]:
     """Fail the result. Returns it, the reference's and the tolerance, in the user's sign."""
-    value, allowed = expected(findings.assembly, claim)
+    value, allowed = expected(findings.reference, claim)
     arrays = np.asarray(claim.sign * claim.value), np.asarray(claim.sign * value), allowed
     fail(findings.report, claim.key, f"differs. It is {meaning(claim.key)}.")
     findings.report.lines.append("  " + worst_entry(*arrays))
@@ -105,7 +107,7 @@ def regress(findings: Findings, claim: Claim) -> bool:
         return False
     allowed = TOLERANCE[record.precision] * (1 + np.abs(claim.value))
     for reading in right_forms(record, claim, Reading()):
-        values = {t: findings.assembly.value(t, reading, claim.level) for t in claim.weights}
+        values = {t: findings.reference.value(t, reading, claim.level) for t in claim.weights}
         terms = [term for term, value in values.items() if np.ptp(value) > SAME]
         columns = [*(values[term] for term in terms), np.ones(claim.value.shape)]
         limit = np.array([np.linalg.norm(allowed)])
@@ -114,26 +116,26 @@ def regress(findings: Findings, claim: Claim) -> bool:
             continue
         weight_of = dict(zip(terms, weights[:-1], strict=True))
         error_of = dict(zip(terms, errors[:-1], strict=True))
-        amounts = read_weights(Fit(reading, weight_of, error_of), claim, record)
-        if amounts.departures:
+        weighting = read_weights(Fit(reading, weight_of, error_of), claim, record)
+        if weighting.departures:
             differs(findings, claim)
         elif abs(weights[-1]) <= allowed.max():
             continue  # the weights are off by too little to tell which
         else:
             findings.report.lines.append(f"{claim.key} is right up to a harmless constant.")
-        findings.accept(claim, [reading], amounts.weights)
-        findings.say.fitted(amounts, [reading])
+        findings.accept(claim, [reading], weighting.weights)
+        findings.say.fitted(weighting, [reading])
         return True
     return False
 
 
-def implied(assembly: Assembly, claim: Claim, weights: Weights, start: Reading) -> list[str]:
+def implied(reference: ReferenceTerms, claim: Claim, weights: Weights, start: Reading) -> list[str]:
     """The alpha, or the decoder's variance, that gives the value if all else is right."""
-    record, lines = assembly.record, []
+    record, lines = reference.record, []
     if len({term.name for term in claim.free}) > 1:
         return []
     for reading in right_forms(record, claim, start):
-        values = {term: weight * assembly.value(term, reading) for term, weight in weights.items()}
+        values = {term: weight * reference.value(term, reading) for term, weight in weights.items()}
         free = sum(values.pop(term) for term in claim.free)
         left = claim.value.mean() - sum(values.values())
         form = "sampled" if reading.sampled - {WEIGHTS} else "analytic"
@@ -151,13 +153,15 @@ def implied(assembly: Assembly, claim: Claim, weights: Weights, start: Reading) 
 def ask_for_free_weight(findings: Findings, claim: Claim, weights: Weights, start: Reading) -> None:
     needed = "setting/alpha" if CLASSIFICATION in claim.free else "the decoder's variance, p_x_var"
     doubt(findings.report, f"A weight fitted to a value would hide any mistake: declare {needed}.")
-    findings.report.lines += implied(findings.assembly, claim, weights, start)
+    findings.report.lines += implied(findings.reference, claim, weights, start)
 
 
 def is_negated(findings: Findings, claim: Claim) -> bool:
     negated = replace(claim, value=-claim.value)
     return (
-        Search(findings.assembly, negated, claim.weights, claim.weights, ()).run(Reading()).is_right
+        Search(findings.reference, negated, claim.weights, claim.weights, ())
+        .run(Reading())
+        .is_right
     )
 
 
@@ -165,7 +169,7 @@ def suggest_declarations(findings: Findings, claim: Claim) -> None:
     """For a value that nothing explains: is something true of the loss, and not declared?"""
     lines = findings.report.lines
     if claim.key in TOTALS:
-        gap = claim.sign * (claim.value - expected(findings.assembly, claim)[0])
+        gap = claim.sign * (claim.value - expected(findings.reference, claim)[0])
         lines.append(
             f"  If the gap of {gap:.6g} is a weight decay or another term of your own, declare it"
             " as setting/extra. If you weight the KL of z, declare setting/kl_z_weight. Gradients"
@@ -173,13 +177,13 @@ def suggest_declarations(findings: Findings, claim: Claim) -> None:
         )
         if claim.weights.get(CLASSIFICATION):
             if_free = replace(claim, free=(CLASSIFICATION,))
-            lines += implied(findings.assembly, if_free, claim.weights, Reading())
+            lines += implied(findings.reference, if_free, claim.weights, Reading())
     if WEIGHT_KL in claim.weights:
         lines.append("  If the weights' prior is not N(0, 1), declare setting/weight_prior_std.")
 
 
 def judge_value(findings: Findings, claim: Claim) -> None:
-    report, shape = findings.report, expected(findings.assembly, claim)[0].shape
+    report, shape = findings.report, expected(findings.reference, claim)[0].shape
     if claim.level == "draws" and shape == (1, *claim.value.shape):
         claim = replace(claim, value=claim.value[None])  # with one draw, L may be left out
     if claim.value.shape != shape or not np.isfinite(claim.value).all():
@@ -193,7 +197,7 @@ def judge_value(findings: Findings, claim: Claim) -> None:
     if claim.free:
         ask_for_free_weight(findings, claim, claim.weights, Reading())
         return
-    search = Search(findings.assembly, claim, claim.weights, claim.weights, findings.cleared)
+    search = Search(findings.reference, claim, claim.weights, claim.weights, findings.cleared)
     found = search.run(Reading())
     if len(claim.weights) > 1 and not found.is_right and is_negated(findings, claim):
         differs(findings, claim)

@@ -9,7 +9,7 @@ import numpy as np
 from bssl_kit.oracle.formula import wording
 from bssl_kit.oracle.formula.claims import TOTALS, Claim, claims_of
 from bssl_kit.oracle.formula.gradients import judge_gradients
-from bssl_kit.oracle.formula.terms import Assembly, Reading, Term
+from bssl_kit.oracle.formula.terms import Reading, ReferenceTerms, Term
 from bssl_kit.oracle.formula.values import Findings, judge_value
 from bssl_kit.oracle.mistakes.draws import noise_rescaled
 from bssl_kit.oracle.mistakes.kl import kl_other_form
@@ -36,7 +36,7 @@ def judge_claim(findings: Findings, claim: Claim, start: Reading) -> None:
 def doubt_what_cannot_show(findings: Findings, terms: list[Term]) -> None:
     report = findings.report
     for term in terms:
-        if term.name == "kl_z" and findings.assembly.value(term, Reading()) < COLLAPSED:
+        if term.name == "kl_z" and findings.reference.value(term, Reading()) < COLLAPSED:
             doubt(
                 report,
                 f"The posterior has collapsed: q(z) is the prior on the {term.rows} rows, so no"
@@ -66,14 +66,14 @@ def describe(findings: Findings, terms: list[Term]) -> None:
             blame(report, kl_other_form)
     findings.summary += wording.forms_used(findings.reading, record)
     if terms:
-        findings.summary += wording.term_table(findings.assembly, terms, findings.reading)
+        findings.summary += wording.term_table(findings.reference, terms, findings.reading)
     totals = [findings.weights[key] for key in TOTALS if key in findings.weights]
     if totals:
         findings.summary += wording.data_set_hints(totals[0], record)
 
 
-def judge_from(assembly: Assembly, start: Reading) -> Findings:
-    findings, claims = Findings(assembly), claims_of(assembly.record)
+def judge_from(reference: ReferenceTerms, start: Reading) -> Findings:
+    findings, claims = Findings(reference), claims_of(reference.record)
     for claim in claims:
         judge_claim(findings, claim, start)
     terms = dict.fromkeys(term for claim in claims for term in claim.weights)
@@ -86,15 +86,15 @@ def judge_from(assembly: Assembly, start: Reading) -> Findings:
 def judge_views(record: Record) -> Findings:
     """Rescaled noise can have a true bound's gradient, and show only in the value. And under
     importance weights, a wrong draw shows at the decoder before its own view is tried."""
-    assembly = Assembly(record)
-    findings = judge_from(assembly, Reading())
+    reference = ReferenceTerms(record)
+    findings = judge_from(reference, Reading())
     if findings.report.verdict == "fail" or findings.explains_value:
         return findings
     for view in record.views.get("q_z", [])[1:]:
         if view.mistake is noise_rescaled or (
             findings.report.verdict != "pass" and record.has_several_draws
         ):
-            other = judge_from(assembly, Reading().with_view("q_z", view))
+            other = judge_from(reference, Reading().with_view("q_z", view))
             if other.explains_value and other.reading.views.get("q_z") is view:
                 return other
     return findings

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bssl_kit.oracle.formula.claims import TOTALS, Claim, Weights
-from bssl_kit.oracle.formula.terms import CLASSIFICATION, WEIGHT_KL, Assembly, Reading, Term
+from bssl_kit.oracle.formula.terms import CLASSIFICATION, WEIGHT_KL, Reading, ReferenceTerms, Term
 from bssl_kit.oracle.record import WEIGHTS, Record
 
 TITLES = {
@@ -60,14 +60,14 @@ def formula(claim: Claim, weights: Weights, record: Record) -> str:
     return f"{subject} = {sum_of_terms}{', averaged over rows' if record.batches else ''}."
 
 
-def term_table(assembly: Assembly, terms: list[Term], reading: Reading) -> list[str]:
+def term_table(reference: ReferenceTerms, terms: list[Term], reading: Reading) -> list[str]:
     """Each term's value as the reference computes it, in the user's form of the KL."""
     right = Reading(reading.sampled, reading.importance, views=reading.views)
     lines = ["The reference's terms on this batch, averaged over rows:"]
     for term in terms:
-        value = shown(term, float(assembly.value(term, right)))
+        value = shown(term, float(reference.value(term, right)))
         lines.append(
-            f"  {title(term, assembly.record):<26}{value:>14.7g}   {DEFINITIONS[term.name]}"
+            f"  {title(term, reference.record):<26}{value:>14.7g}   {DEFINITIONS[term.name]}"
         )
     return lines
 

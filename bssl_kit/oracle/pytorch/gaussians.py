@@ -12,7 +12,14 @@ from bssl_kit.oracle.mistakes import draws
 from bssl_kit.oracle.mistakes.entry import Mistake
 from bssl_kit.oracle.mistakes.kl import variance_epsilon
 from bssl_kit.oracle.pytorch import CannotFollow
-from bssl_kit.oracle.pytorch.watching import LARGEST_PADDING, NORMAL, Draw, Meeting, Source, Watcher
+from bssl_kit.oracle.pytorch.watching import (
+    LARGEST_PADDING,
+    NORMAL,
+    Draw,
+    Reconstruction,
+    Source,
+    Watcher,
+)
 
 SAME = 1e-4
 LARGEST_STD_PADDING = 100 * LARGEST_PADDING
@@ -34,7 +41,7 @@ class Gaussian(NamedTuple):
 
 
 def rescaling(draw: Draw) -> float:
-    """What the noise was multiplied by, between being drawn and meeting the model."""
+    """What the noise was multiplied by, between being drawn and reconstruction the model."""
     if len(draw.origins) != 1:
         return 1.0
     (origin,) = draw.origins
@@ -60,7 +67,11 @@ def gaussian_of(draw: Draw) -> Gaussian:
 def computed_from(watcher: Watcher, sources: set[Source], shape: torch.Size) -> Iterator[Tensor]:
     """Each tensor that was computed from those sources alone, broadcast to that shape."""
     for tensor, marks in watcher.history:
-        if marks.sources and marks.sources <= sources and not (marks.meetings or marks.pending):
+        if (
+            marks.sources
+            and marks.sources <= sources
+            and not (marks.reconstructions or marks.pending)
+        ):
             ends = zip(tensor.shape[::-1], shape[::-1], strict=False)
             if not tensor.requires_grad:
                 continue
@@ -92,13 +103,13 @@ def meant_log_vars(watcher: Watcher, draw: Draw, gaussian: Gaussian) -> dict[Mis
     return meant
 
 
-def decoder_log_vars(watcher: Watcher, meetings: list[Meeting]) -> list[list[Tensor]]:
+def decoder_log_vars(watcher: Watcher, reconstructions: list[Reconstruction]) -> list[list[Tensor]]:
     """Each way to read a decoder's log-variance from what its code computed, for every call."""
     by_call = []
-    for meeting in meetings:
-        sources = {s for s in meeting.companions if s.inputs is None or s.inputs.draws}
-        tensors = computed_from(watcher, sources, meeting.output.shape)
-        by_call.append([t for t in tensors if not torch.equal(t, meeting.output)])
+    for reconstruction in reconstructions:
+        sources = {s for s in reconstruction.companions if s.inputs is None or s.inputs.draws}
+        tensors = computed_from(watcher, sources, reconstruction.output.shape)
+        by_call.append([t for t in tensors if not torch.equal(t, reconstruction.output)])
     readings: list[list[Tensor]] = []
     for tensors_by_call in zip(*by_call, strict=False):
         for as_log_var in AS_LOG_VAR:

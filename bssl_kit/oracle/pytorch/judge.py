@@ -227,7 +227,7 @@ def judge_watched(
     scene = Scene(watcher, data, gradients)
     views = scene.views()
     decay = weight_decay(scene, module)
-    is_gaussian = scene.meetings[0].is_gaussian
+    is_gaussian = scene.reconstructions[0].is_gaussian
     if not is_gaussian:
         for x in data.x.values():
             ref.refuse_rows((x < 0) | (x > 1), "x must lie in [0, 1] for a Bernoulli")

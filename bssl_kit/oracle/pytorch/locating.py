@@ -18,7 +18,7 @@ from bssl_kit.oracle.mistakes.entry import Mistake
 from bssl_kit.oracle.pytorch import CannotFollow, Mistaken
 from bssl_kit.oracle.pytorch.gaussians import decoder_log_vars, gaussian_of, meant_log_vars
 from bssl_kit.oracle.pytorch.rows import Data, arrangement, as_numpy, identify, z_positions, z_width
-from bssl_kit.oracle.pytorch.watching import NORMAL, Meeting, Source, Watcher
+from bssl_kit.oracle.pytorch.watching import NORMAL, Reconstruction, Source, Watcher
 from bssl_kit.oracle.record import Batch, Gradient, Slopes, View
 from bssl_ref import Array, Terms
 
@@ -61,8 +61,10 @@ class Scene:
     def __init__(self, watcher: Watcher, data: Data, gradients: dict[Source, Tensor]) -> None:
         """gradients holds the loss's, for each source that it reads directly."""
         self.watcher, self.data, self.gradients = watcher, data, gradients
-        self.meetings = self.find_meetings()
-        self.draws = in_order((d for m in self.meetings for d in m.marks.draws), watcher.draws)
+        self.reconstructions = self.find_reconstructions()
+        self.draws = in_order(
+            (d for m in self.reconstructions for d in m.marks.draws), watcher.draws
+        )
         self.encoders = {source for draw in self.draws for source in draw.marks.sources}
         self.classifiers = [
             source
@@ -71,7 +73,7 @@ class Scene:
         ]
         self.check_draws()
         self.n_classes = self.count_classes()
-        self.decoded = identify(data, self.meetings, self.n_classes, gradients)
+        self.decoded = identify(data, self.reconstructions, self.n_classes, gradients)
         self.class_logits = self.find_class_logits()
         self.arrangements = {rows: self.arrange(rows) for rows in data.x}
         self.z_places, self.z_width = self.find_z_places()
@@ -80,26 +82,26 @@ class Scene:
 
     # ---- Finding the parts ----
 
-    def find_meetings(self) -> list[Meeting]:
-        """The first meeting of each decoder output that the loss reads."""
-        meetings: dict[frozenset[Source], Meeting] = {}
-        for meeting in self.watcher.meetings:
-            if meeting.marks.sources & self.gradients.keys():
-                meetings.setdefault(meeting.marks.sources, meeting)
-        if not meetings:
+    def find_reconstructions(self) -> list[Reconstruction]:
+        """The first reconstruction of each decoder output that the loss reads."""
+        reconstructions: dict[frozenset[Source], Reconstruction] = {}
+        for reconstruction in self.watcher.reconstructions:
+            if reconstruction.marks.sources & self.gradients.keys():
+                reconstructions.setdefault(reconstruction.marks.sources, reconstruction)
+        if not reconstructions:
             raise CannotFollow(
                 "no network's output meets x in a squared error or a cross-entropy. If it has one,"
                 " pass the very rows that it reconstructs: scaled, permuted or binarised as there"
             )
-        if len({meeting.is_gaussian for meeting in meetings.values()}) > 1:
+        if len({reconstruction.is_gaussian for reconstruction in reconstructions.values()}) > 1:
             raise CannotFollow("the loss has both a Gaussian and a Bernoulli reconstruction")
-        return list(meetings.values())
+        return list(reconstructions.values())
 
-    def first_layers(self, meeting: Meeting) -> list[Source]:
+    def first_layers(self, reconstruction: Reconstruction) -> list[Source]:
         """The decoder's layers that read z itself."""
         return [
             source
-            for source in in_order(meeting.marks.ancestors, self.watcher.sources)
+            for source in in_order(reconstruction.marks.ancestors, self.watcher.sources)
             if is_after_z(source) and source.inputs and source.inputs.sources & self.encoders
         ]
 
@@ -110,37 +112,44 @@ class Scene:
             raise CannotFollow(BAYESIAN)
         if any(draw.marks.draws for draw in read_by_layers):
             raise CannotFollow(TWO_LATENTS)
-        for meeting in self.meetings:
-            if not meeting.marks.draws and self.watcher.draws_without_gradient:
+        for reconstruction in self.reconstructions:
+            if not reconstruction.marks.draws and self.watcher.draws_without_gradient:
                 raise Mistaken(draws.z_detached, "z comes from .sample() or torch.normal.")
-            if not meeting.marks.draws and any(n.function in NORMAL for n in meeting.marks.noise):
+            if not reconstruction.marks.draws and any(
+                n.function in NORMAL for n in reconstruction.marks.noise
+            ):
                 raise CannotFollow(
                     "z's noise goes through a matrix. If that is diagonal, draw from a Normal"
                 )
-            if not meeting.marks.draws:
-                if meeting.marks.picks or any(
-                    n.function != "bernoulli" for n in meeting.marks.noise
+            if not reconstruction.marks.draws:
+                if reconstruction.marks.picks or any(
+                    n.function != "bernoulli" for n in reconstruction.marks.noise
                 ):
                     raise CannotFollow("its latent variable is not Gaussian")
                 detail = (
                     "No noise reaches the decoder. If the model is in eval mode, call .train()."
                 )
                 raise Mistaken(draws.z_noise_left_out, detail)
-            if meeting.marks.picks or meeting.marks.ancestors.intersection(self.classifiers):
-                if meeting.marks.noise.difference(*(draw.origins for draw in self.draws)):
+            if reconstruction.marks.picks or reconstruction.marks.ancestors.intersection(
+                self.classifiers
+            ):
+                if reconstruction.marks.noise.difference(*(draw.origins for draw in self.draws)):
                     raise CannotFollow("y is sampled, where Eq. 10 sums over the classes")
-                mistake = best_class_only if meeting.marks.picks else classes_not_enumerated
+                mistake = best_class_only if reconstruction.marks.picks else classes_not_enumerated
                 raise Mistaken(mistake, "The networks are given q(y|x)'s own guess at the class.")
             if any(
-                layer.inputs and layer.inputs.is_detached for layer in self.first_layers(meeting)
+                layer.inputs and layer.inputs.is_detached
+                for layer in self.first_layers(reconstruction)
             ):
                 raise Mistaken(draws.z_detached, "The decoder's input is cut off from the encoder.")
 
     def count_classes(self) -> int:
         if self.classifiers:
             return self.classifiers[0].leaf.shape[-1]
-        widths = [labels.n_classes for m in self.meetings for labels in m.marks.labels]
-        highest = [int(labels.classes.max()) for m in self.meetings for labels in m.marks.labels]
+        widths = [labels.n_classes for m in self.reconstructions for labels in m.marks.labels]
+        highest = [
+            int(labels.classes.max()) for m in self.reconstructions for labels in m.marks.labels
+        ]
         highest += [] if self.data.y is None else [int(self.data.y.max())]
         return max(filter(None, widths), default=max(highest, default=0) + 1)
 
@@ -225,12 +234,12 @@ class Scene:
         n_classes = self.n_classes if is_enumerated else None
         return arrangement(self.decoded, self.data, rows, n_classes)
 
-    def n_decoded(self, meeting: Meeting) -> int:
-        return meeting.target.numel() // self.data.n_features
+    def n_decoded(self, reconstruction: Reconstruction) -> int:
+        return reconstruction.target.numel() // self.data.n_features
 
     def find_z_places(self) -> tuple[Array, int]:
         """For each decoded row, its z's place among the rows of all draws; and Z."""
-        first = self.meetings[0]
+        first = self.reconstructions[0]
         width = z_width(in_order(first.marks.draws, self.draws)[0], self.n_decoded(first))
         if any(draw.z.numel() % width for draw in self.draws):
             raise CannotFollow(TWO_LATENTS)
@@ -239,10 +248,10 @@ class Scene:
             zip(self.draws, np.split(np.arange(sum(counts)), np.cumsum(counts)), strict=False)
         )
         places, start = [], 0
-        for meeting in self.meetings:
-            its_draws = in_order(meeting.marks.draws, self.draws)
-            rows = self.decoded.row[start : start + self.n_decoded(meeting)]
-            positions = z_positions(its_draws, rows, self.first_layers(meeting))
+        for reconstruction in self.reconstructions:
+            its_draws = in_order(reconstruction.marks.draws, self.draws)
+            rows = self.decoded.row[start : start + self.n_decoded(reconstruction)]
+            positions = z_positions(its_draws, rows, self.first_layers(reconstruction))
             places.append(np.concatenate([places_of[draw] for draw in its_draws])[positions])
             start += len(rows)
         return np.concatenate(places), width
@@ -250,13 +259,13 @@ class Scene:
     def find_label_networks(self) -> list[Source]:
         """For each decoder call, the layer after the same z that gives K logits for each row."""
         found: list[Source] = []
-        for meeting in self.meetings:
+        for reconstruction in self.reconstructions:
             for source in self.gradients.keys() - self.used:
-                has_same_z = source.inputs and source.inputs.draws == meeting.marks.draws
-                has_size = source.leaf.numel() == self.n_decoded(meeting) * self.n_classes
+                has_same_z = source.inputs and source.inputs.draws == reconstruction.marks.draws
+                has_size = source.leaf.numel() == self.n_decoded(reconstruction) * self.n_classes
                 if has_same_z and has_size and source.class_logits is not None:
                     found.append(source)
-        return found if len(found) == len(self.meetings) else []
+        return found if len(found) == len(self.reconstructions) else []
 
     # ---- Laying them out as the reference does ----
 
@@ -331,13 +340,25 @@ class Scene:
         return views
 
     def decoder_views(self) -> list[View]:
-        sources = {source for meeting in self.meetings for source in meeting.marks.sources}
-        name = "p_x_mean" if self.meetings[0].is_gaussian else "p_x_logits"
-        outputs = self.of_calls(name, [meeting.output for meeting in self.meetings])
-        readings = decoder_log_vars(self.watcher, self.meetings) if name == "p_x_mean" else []
+        sources = {
+            source
+            for reconstruction in self.reconstructions
+            for source in reconstruction.marks.sources
+        }
+        name = "p_x_mean" if self.reconstructions[0].is_gaussian else "p_x_logits"
+        outputs = self.of_calls(
+            name, [reconstruction.output for reconstruction in self.reconstructions]
+        )
+        readings = (
+            decoder_log_vars(self.watcher, self.reconstructions) if name == "p_x_mean" else []
+        )
         if not readings:
             return [self.view(lambda: outputs, sources)]
-        scales = {source for meeting in self.meetings for source in meeting.companions}
+        scales = {
+            source
+            for reconstruction in self.reconstructions
+            for source in reconstruction.companions
+        }
         sources |= scales.difference(self.classifiers)
 
         def with_log_var(log_vars: list[Tensor]) -> Outputs:
@@ -388,9 +409,17 @@ class Scene:
 
     def computes_an_unused_scale(self) -> bool:
         """True if a decoder has a second output for each feature, which the loss never reads."""
-        last = {source for meeting in self.meetings for source in meeting.marks.sources}
-        inner = {source for meeting in self.meetings for source in meeting.marks.ancestors}
-        size = self.meetings[0].target.numel()
+        last = {
+            source
+            for reconstruction in self.reconstructions
+            for source in reconstruction.marks.sources
+        }
+        inner = {
+            source
+            for reconstruction in self.reconstructions
+            for source in reconstruction.marks.ancestors
+        }
+        size = self.reconstructions[0].target.numel()
         if any(source.leaf.numel() == 2 * size for source in last):
             return True
         unread = set(self.watcher.sources) - inner - self.gradients.keys()

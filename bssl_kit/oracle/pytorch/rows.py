@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bssl_kit.oracle.mistakes.classes import classes_not_enumerated
 from bssl_kit.oracle.pytorch import CannotFollow, Mistaken
-from bssl_kit.oracle.pytorch.watching import Draw, Meeting, Source
+from bssl_kit.oracle.pytorch.watching import Draw, Reconstruction, Source
 from bssl_ref import Array
 
 SAME_ROW = 1e-6  # the most that two fingerprints of one row differ, relative to the largest
@@ -99,11 +99,11 @@ def leading_shape(shape: torch.Size, n_rows: int) -> torch.Size | None:
     return next((shape[:i] for i in range(len(shape)) if math.prod(shape[:i]) == n_rows), None)
 
 
-def classes_of(meeting: Meeting, n_rows: int, n_classes: int) -> Array:
+def classes_of(reconstruction: Reconstruction, n_rows: int, n_classes: int) -> Array:
     """The class that each decoded row was given. Labels that the decoder read itself come first."""
-    encoders = set().union(*(draw.marks.labels for draw in meeting.marks.draws))
-    shape = leading_shape(meeting.output.shape, n_rows) or (n_rows,)
-    for group in meeting.marks.labels - encoders, encoders:
+    encoders = set().union(*(draw.marks.labels for draw in reconstruction.marks.draws))
+    shape = leading_shape(reconstruction.output.shape, n_rows) or (n_rows,)
+    for group in reconstruction.marks.labels - encoders, encoders:
         fitting = []
         for labels in group:
             classes = labels.classes.cpu().numpy()
@@ -146,22 +146,27 @@ def stretches(
             yield found
 
 
-def counted_rows(meeting: Meeting, n_rows: int, gradients: dict[Source, Tensor]) -> Array:
-    for source in meeting.marks.sources & gradients.keys():
+def counted_rows(
+    reconstruction: Reconstruction, n_rows: int, gradients: dict[Source, Tensor]
+) -> Array:
+    for source in reconstruction.marks.sources & gradients.keys():
         if source.leaf.numel() % n_rows == 0:
             return as_numpy(gradients[source].reshape(n_rows, -1).any(dim=1)) > 0
     return np.ones(n_rows, dtype=bool)
 
 
 def identify(
-    data: Data, meetings: list[Meeting], n_classes: int, gradients: dict[Source, Tensor]
+    data: Data,
+    reconstructions: list[Reconstruction],
+    n_classes: int,
+    gradients: dict[Source, Tensor],
 ) -> Decoded:
     found: list[Stretch] = []
     classes, counts = [], []
-    for meeting in meetings:
-        prints = data.prints_of(meeting.target)
-        classes.append(classes_of(meeting, len(prints), n_classes))
-        counts.append(counted_rows(meeting, len(prints), gradients))
+    for reconstruction in reconstructions:
+        prints = data.prints_of(reconstruction.target)
+        classes.append(classes_of(reconstruction, len(prints), n_classes))
+        counts.append(counted_rows(reconstruction, len(prints), gradients))
         ways = list(stretches(data, prints, classes[-1], {s.batch for s in found}))
         ways = ways or [data.one_by_one(prints)]
         # Where the two batches are one x, the way that has labeled rows is the telling one.

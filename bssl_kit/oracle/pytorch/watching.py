@@ -74,7 +74,7 @@ class Labels:
 
 
 @dataclass(eq=False)
-class Meeting:
+class Reconstruction:
     """Where a decoder's output meets the data."""
 
     output: Tensor  # a Gaussian's mean, or a Bernoulli's logits
@@ -89,7 +89,7 @@ class Marks:
     """What a tensor was computed from."""
 
     sources: frozenset[Source] = frozenset()  # the nearest
-    meetings: frozenset[Meeting] = frozenset()  # since the last layer
+    reconstructions: frozenset[Reconstruction] = frozenset()  # since the last layer
     pending: frozenset[Draw] = frozenset()  # scaled, but not yet added to a mean
     ancestors: frozenset[Source] = frozenset()  # every layer before it
     noise: frozenset[Noise] = frozenset()
@@ -111,7 +111,7 @@ class Marks:
 
 
 UNMARKED = Marks()
-SETS = ("sources", "meetings", "pending", "ancestors", "noise", "draws", "labels", "picks")
+SETS = ("sources", "reconstructions", "pending", "ancestors", "noise", "draws", "labels", "picks")
 
 
 def merged(marks: Iterable[Marks]) -> Marks:
@@ -152,7 +152,7 @@ class Watcher(TorchFunctionMode):
         self.history: list[tuple[Tensor, Marks]] = []  # all that the model computed, in order
         self.sources: list[Source] = []
         self.draws: list[Draw] = []
-        self.meetings: list[Meeting] = []
+        self.reconstructions: list[Reconstruction] = []
         self.paddings: set[float] = set()  # added before a log
         self.draws_without_gradient = False
 
@@ -184,8 +184,8 @@ class Watcher(TorchFunctionMode):
 
         if name in TAKE_LABELS:
             now = self.with_labels(name, operands, marks, now)
-        if meeting := self.meeting(name, operands, marks):
-            now = replace(now, meetings=now.meetings | {meeting})
+        if reconstruction := self.reconstruction(name, operands, marks):
+            now = replace(now, reconstructions=now.reconstructions | {reconstruction})
         elif (
             name in SUMS | PRODUCTS
             and (noise := self.noise_among(name, operands, marks)) is not None
@@ -237,7 +237,7 @@ class Watcher(TorchFunctionMode):
     ) -> None:
         if not (now.sources or now.noise or now.labels):
             return
-        was_met = any(m.meetings for m in marks)
+        was_met = any(m.reconstructions for m in marks)
         for tensor in tensors_in(result):
             is_view = any(address(tensor) == address(operand) for operand in operands)
             if is_view and not is_in_place:
@@ -247,10 +247,10 @@ class Watcher(TorchFunctionMode):
             is_cut_off = had_gradient and tensor.is_floating_point() and not tensor.requires_grad
             picks = now.picks | now.sources if tensor.dtype == torch.long else now.picks
             self.mark(tensor, replace(now, is_detached=now.is_detached or is_cut_off, picks=picks))
-            for meeting in now.meetings:
-                if tensor.numel() == meeting.target.numel():
-                    others = [m for m in marks if not m.meetings and was_met]
-                    meeting.companions.update(*(m.sources for m in others))
+            for reconstruction in now.reconstructions:
+                if tensor.numel() == reconstruction.target.numel():
+                    others = [m for m in marks if not m.reconstructions and was_met]
+                    reconstruction.companions.update(*(m.sources for m in others))
 
     def with_labels(
         self, name: str, operands: list[Tensor], marks: list[Marks], now: Marks
@@ -267,7 +267,9 @@ class Watcher(TorchFunctionMode):
         if name in LAYERS:
             return has_weights and not all(m.is_weights for m in marks)
         is_bias = any(isinstance(operand, torch.nn.Parameter) for operand in operands)
-        return name == "add" and is_bias and now.has_layer and not (now.meetings or now.pending)
+        return (
+            name == "add" and is_bias and now.has_layer and not (now.reconstructions or now.pending)
+        )
 
     def cut(self, outputs: Any, first_input: Tensor, inputs: Marks) -> Any:
         if isinstance(outputs, tuple):
@@ -289,11 +291,15 @@ class Watcher(TorchFunctionMode):
         self.mark(output, marks)
         return output
 
-    def meeting(self, name: str, operands: list[Tensor], marks: list[Marks]) -> Meeting | None:
+    def reconstruction(
+        self, name: str, operands: list[Tensor], marks: list[Marks]
+    ) -> Reconstruction | None:
         if name not in SQUARED_ERRORS | CROSS_ENTROPIES | PRODUCTS:
             return None
         pairs = list(zip(operands, marks, strict=True))
-        decoded = [(t, m) for t, m in pairs if m.has_layer and not m.meetings and t.requires_grad]
+        decoded = [
+            (t, m) for t, m in pairs if m.has_layer and not m.reconstructions and t.requires_grad
+        ]
         targets = [self.as_data(t) for t, m in pairs if decoded and not m.sources]
         target = next((t for t in targets if t is not None), None)
         if target is None:
@@ -306,14 +312,16 @@ class Watcher(TorchFunctionMode):
         if not is_gaussian and logits is not None and logits.numel() == output.numel():
             output = logits.reshape(output.shape)
         output, target = torch.broadcast_tensors(output.clone(), target)
-        self.meetings.append(Meeting(output, target.detach().clone(), is_gaussian, its))
+        self.reconstructions.append(
+            Reconstruction(output, target.detach().clone(), is_gaussian, its)
+        )
         if name == "gaussian_nll_loss":
-            self.meetings[-1].companions.update(marks[-1].sources)
-        return self.meetings[-1]
+            self.reconstructions[-1].companions.update(marks[-1].sources)
+        return self.reconstructions[-1]
 
     def noise_among(self, name: str, operands: list[Tensor], marks: list[Marks]) -> Tensor | None:
         """The operand that is noise, if the model is scaling it or adding it to a mean."""
-        if not any(m.sources for m in marks) or any(m.meetings or m.pending for m in marks):
+        if not any(m.sources for m in marks) or any(m.reconstructions or m.pending for m in marks):
             return None
         for tensor, m in zip(operands, marks, strict=True):
             if m.sources or not tensor.is_floating_point() or tensor.numel() < 2:

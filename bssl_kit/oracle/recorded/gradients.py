@@ -133,14 +133,14 @@ class Gradients:
 
     def of_reference(self, findings: Findings) -> Arrays:
         """The declared loss's gradient for each recorded tensor, with the others held still."""
-        assembly, record = findings.assembly, self.record
+        reference, record = findings.reference, self.record
         claim = next(claim for claim in claims_of(record) if claim.key == record.differentiated)
         reading = replace(findings.reading, mistakes={}, views={})
         totals = {place: np.zeros(tensor.value.shape) for place, tensor in self.tensors.items()}
         for term, weight in claim.weights.items():
             for network in NETWORKS:
-                if assembly.reaches(term, network) and term not in claim.free:
-                    slopes = assembly.gradient(term, network, reading)
+                if reference.reaches(term, network) and term not in claim.free:
+                    slopes = reference.gradient(term, network, reading)
                     for place in slopes.keys() & totals.keys():
                         totals[place] += claim.sign * weight * self.gathered(place, slopes)
         return {f"grad/{t.key}": totals[place] * t.slope for place, t in self.tensors.items()}
