@@ -41,7 +41,7 @@ class Gaussian(NamedTuple):
 
 
 def rescaling(draw: Draw) -> float:
-    """What the noise was multiplied by, between being drawn and reconstruction the model."""
+    """What the noise was multiplied by, between being drawn and meeting the model."""
     if len(draw.origins) != 1:
         return 1.0
     (origin,) = draw.origins
