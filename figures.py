@@ -78,6 +78,12 @@ def score(model: Model, x: Array, y: Array) -> tuple[float, float]:
     return float(accuracy), float(log_likelihood)
 
 
+def nearest_label_accuracy(x: Array, y: Array) -> float:
+    """Table 1's simplest control, in percent: give each row the class of the nearest of the six."""
+    distances = np.linalg.norm(x[:, None] - ref.SIX_X, axis=-1)
+    return float(100 * np.mean(ref.SIX_Y[distances.argmin(axis=1)] == y))
+
+
 def progress(method: str) -> Callable[[Model, float], None]:
     def show(model: Model, loss: float) -> None:
         if model.adam and model.adam.step % 100 == 0:
@@ -164,6 +170,8 @@ def paper(seed: int, out: Path, quick: bool) -> None:
             f"   {log_likelihood:14.3f} ({their_log_likelihood:.2f})"
         )
         table += f"{method},{accuracy:.2f},{log_likelihood:.4f}\n"
+    control = nearest_label_accuracy(x_test, y_test)
+    print(f"Control: the nearest neighbour among the six labels scores {control:.2f}")
     write(out / "table1.csv", table.encode())
     write(out / "figure2.png", draw_figure2(x, y, models, seed))
 

@@ -1,7 +1,7 @@
 """The paper's experiment over seeds 0 to 19, its other claims, and the same model on real data.
 
 python benchmarks/paper.py table1 [--quick]
-python benchmarks/paper.py claims
+python benchmarks/paper.py controls|claims
 python benchmarks/paper.py pendigits --data DIR
 """
 
@@ -19,14 +19,23 @@ from common import header, load, mean_and_error, np, random_labels, row, scores 
 
 import bssl_ref as ref
 import figures
+from bssl_kit.baselines import m2_networks, train_m2
 from bssl_ref import Array, Model
 
 
+def far_circle(x: Array, n: int) -> Array:
+    """n points, five standard deviations from the data's centre."""
+    angle = np.linspace(0, 2 * np.pi, n, endpoint=False)
+    return x.mean(0) + 5 * x.std(0) * np.c_[np.cos(angle), np.sin(angle)]
+
+
+def entropy(probs: Array) -> float:
+    """The mean over rows, in nats."""
+    return -np.sum(probs * np.log(np.maximum(probs, 1e-300)), axis=1).mean()
+
+
 def far_entropy(predict: Callable[[Array], Array], x: Array) -> float:
-    """Mean predictive entropy on a circle five standard deviations from the data's centre."""
-    angle = np.linspace(0, 2 * np.pi, 200, endpoint=False)
-    p = predict(x.mean(0) + 5 * x.std(0) * np.c_[np.cos(angle), np.sin(angle)])
-    return -np.sum(p * np.log(np.maximum(p, 1e-300)), axis=1).mean()
+    return entropy(predict(far_circle(x, 200)))
 
 
 def sample_quality(model: Model, seed: int) -> tuple[float, float]:
@@ -68,6 +77,34 @@ def table1(seeds: int, quick: bool) -> None:
         f"\nSSLAPD's samples near an arc: {mean_and_error(table[:, 3])}%, worst seed"
         f" {table[:, 3].min():.1f}%. Least-covered tenth of an arc: {table[:, 4].min():.1f}%."
     )
+
+
+def m2_by_bayes_rule(model: Model, x: Array, seed: int) -> Array:
+    """M2's p(y|x), with each class's ELBO standing in for log p(x,y)."""
+    scaled = (x - model.shift) / model.scale
+    noise = np.random.default_rng(seed).standard_normal((20, 1, 1, ref.count_latent(model.params)))
+    probs = []
+    for block in ref.blocks(len(x)):
+        outputs = m2_networks(
+            model.params, scaled[block], ref.every_class(2), noise, model.settings
+        )
+        bounds = ref.unlabeled_elbo(outputs, scaled[block], model.settings)["elbo_per_class"]
+        probs.append(ref.softmax(bounds.T))
+    return np.concatenate(probs)
+
+
+def controls(seeds: int) -> None:
+    nearest, by_q_y, by_bayes = [], [], []
+    for seed in range(seeds):
+        x, _, x_test, y_test = figures.moons_data(seed)
+        nearest.append(figures.nearest_label_accuracy(x_test, y_test))
+        model = train_m2(ref.SIX_X, ref.SIX_Y, x, rng=seed)
+        by_q_y.append(figures.score(model, x_test, y_test))
+        by_bayes.append(scores(m2_by_bayes_rule(model, x_test, seed), y_test))
+    header("Method", *COLUMNS)
+    row("The nearest label", mean_and_error(nearest, 2), f"{min(nearest):.2f}", "", "")
+    row("M2, by q(y\\|x)", *accuracy_cells(np.array(by_q_y)))
+    row("M2, by Bayes' rule", *accuracy_cells(np.array(by_bayes)))
 
 
 def claims(seeds: int) -> None:
@@ -112,13 +149,15 @@ def pendigits(folder: Path, seeds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["table1", "claims", "pendigits"])
+    parser.add_argument("part", choices=["table1", "controls", "claims", "pendigits"])
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds pendigits.csv")
     parser.add_argument("--seeds", type=int, help="20 for table1, and otherwise 5")
     parser.add_argument("--quick", action="store_true", help="table1 as figures.py --quick trains")
     args = parser.parse_args()
     if args.part == "table1":
         table1(args.seeds or 20, args.quick)
+    elif args.part == "controls":
+        controls(args.seeds or 5)
     elif args.part == "claims":
         claims(args.seeds or 5)
     else:

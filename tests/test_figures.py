@@ -2,6 +2,7 @@ import csv
 from pathlib import Path
 
 import matplotlib.image
+import numpy as np
 import pytest
 from helpers import needs
 
@@ -16,8 +17,14 @@ def test_the_paper_run_writes_its_table_and_figure(tmp_path, monkeypatch, capsys
     rows = list(csv.DictReader((tmp_path / "new/table1.csv").read_text().splitlines()))
     assert [row["method"] for row in rows] == ["DNN", "SSLPE", "SSLAPD"]
     assert 70 < float(rows[0]["accuracy"]) < 90 and float(rows[0]["log_likelihood"]) < 0
-    assert "(99.7)" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "(99.7)" in printed and "nearest neighbour among the six labels scores 9" in printed
     assert matplotlib.image.imread(tmp_path / "new/figure2.png").std() > 0.1
+
+
+def test_the_control_gives_each_row_its_nearest_label():
+    rows = np.array([[-1, 0], [0, 0.6], [0, 0.8], [2, 0]])  # nearest to classes 0, 1, 0 and 1
+    assert figures.nearest_label_accuracy(rows, np.array([0, 1, 0, 0])) == 75
 
 
 def test_quick_shortens_sslapd_alone(monkeypatch):
