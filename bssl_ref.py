@@ -193,16 +193,19 @@ def decode(out: Array, settings: Settings) -> Terms:
     return {"p_x_mean": mean, "p_x_log_var": log_var}
 
 
+def draw_x(p_x: Terms, rng: np.random.Generator) -> Array:
+    """Eq. 2: a draw from the p(x|z) that `decode` gave, (..., D)."""
+    if "p_x_logits" in p_x:
+        return rng.binomial(1, np.exp(-np.logaddexp(0.0, -p_x["p_x_logits"])))  # of the sigmoid
+    return rng.normal(p_x["p_x_mean"], np.exp(0.5 * p_x["p_x_log_var"]))
+
+
 def generate(
     params: Params, w_y: Network, n: int, settings: Settings, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Eq. 1-3: draw z, then x given z, then y given both. x is (n, D) and y is (n,)."""
     z = Z_PRIOR_STD * rng.standard_normal((n, count_latent(params)))
-    p_x = decode(mlp(params["p_x"], z), settings)
-    if settings.likelihood == "gaussian":
-        x = rng.normal(p_x["p_x_mean"], np.exp(0.5 * p_x["p_x_log_var"]))
-    else:
-        x = rng.binomial(1, np.exp(-np.logaddexp(0.0, -p_x["p_x_logits"])))  # of the sigmoid
+    x = draw_x(decode(mlp(params["p_x"], z), settings), rng)
     y = pick_class(softmax(mlp(w_y, z, x)), rng.random(n))
     return x, y
 
@@ -630,9 +633,13 @@ def warmup_weight(step: int, warmup_steps: float) -> float:
     return START_KL_Z_WEIGHT + (1 - START_KL_Z_WEIGHT) * step / warmup_steps
 
 
-def untraced(terms: dict[str, Any]) -> dict[str, Any]:
-    """The same terms as plain arrays, without the wrappers that autograd differentiates by."""
-    return {name: untraced(a) if isinstance(a, dict) else getval(a) for name, a in terms.items()}
+def untraced(value: Any) -> Any:
+    """An array, or a dict or list of them, as constants through which no gradient passes."""
+    if isinstance(value, dict):
+        return {name: untraced(a) for name, a in value.items()}
+    if isinstance(value, list):
+        return [untraced(a) for a in value]
+    return getval(value)
 
 
 def batch_loss(

@@ -1,0 +1,102 @@
+"""Run the reference's own objective and Adam under jax.jit, in float32, for long benchmarks.
+
+Within `with compiled():`, `train` takes the same batches and noise and is several times faster.
+Only noise that an objective draws for itself comes from another generator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import bssl_ref as ref
+from bssl_kit import consistency
+from bssl_ref import Params, Settings
+
+plain_batch_loss = ref.batch_loss
+
+
+class Generator:
+    """As much of NumPy's generator as a Gaussian model's objective uses."""
+
+    def __init__(self, seed: Any) -> None:
+        self.key = jax.random.key(seed)
+
+    def standard_normal(self, shape: tuple[int, ...]) -> Any:
+        self.key, key = jax.random.split(self.key)
+        return jax.random.normal(key, shape)
+
+    def normal(self, mean: Any, std: Any) -> Any:
+        return mean + std * self.standard_normal(mean.shape)
+
+
+@contextmanager
+def jax_for_autograd() -> Iterator[None]:
+    names = {"np": jnp, "getval": jax.lax.stop_gradient, "check_batch": lambda *_: None}
+    with patch.multiple(ref, **names), patch.object(consistency, "np", jnp):
+        yield
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def step(objective: Any, settings: Settings, states: Any, rate: Any, batch: Any) -> Any:
+    """One step of Adam, which has a state for each array."""
+    data, noise, kl_z_weight, seed, progress = batch
+
+    def loss(params: Params) -> Any:
+        arguments = params, data, noise, replace(settings, kl_z_weight=kl_z_weight)
+        if objective:
+            return -objective(*arguments, Generator(seed), progress)["objective"]
+        return -ref.objective(*arguments)["objective"]
+
+    with jax_for_autograd():
+        gradient = jax.grad(loss)(positions(states))
+        return jax.tree.map(lambda g, state: ref.adam_step(state, g, rate), gradient, states)
+
+
+def positions(states: Any) -> Params:
+    return {name: [state.position for state in net] for name, net in states.items()}
+
+
+def batch_loss(model: ref.Model, *args: Any, own_objective: Any, **options: Any) -> Callable:
+    """In place of the loss, a function that takes its step."""
+
+    def hand_over(params: Params, data: Any, noise: Any, s: Settings, rng: Any, done: float) -> Any:
+        batches.append((data, noise, float(s.kl_z_weight), int(rng.integers(2**31)), done))
+        return {"objective": 0.0}
+
+    def take_step(states: Any, number: int, rate: float) -> Any:
+        draw_batch(model.params, number)
+        return step(own_objective, model.settings, states, rate, batches.pop())
+
+    batches: list[Any] = []
+    draw_batch = plain_batch_loss(model, *args, own_objective=hand_over, **options)
+    return take_step
+
+
+def minimize(
+    take_step: Callable, params: Params, *, steps: int, learning_rate: float, state: None
+) -> Iterator[tuple[Params, None, float]]:
+    """Yields only the last step."""
+
+    def start(a: Any) -> ref.AdamState:
+        return ref.AdamState(*(b.astype(np.float32) for b in (a, 0 * a, 0 * a)))
+
+    states = jax.tree.map(start, params)
+    for number in range(steps):
+        states = take_step(states, number, learning_rate * (1 - number / steps))
+    found = {name: [np.array(a, float) for a in positions(states)[name]] for name in params}
+    if not np.isfinite(ref.as_vector(found)).all():
+        raise FloatingPointError("training diverged")
+    yield found, None, np.nan
+
+
+def compiled() -> AbstractContextManager[Any]:
+    return patch.multiple(ref, batch_loss=batch_loss, minimize=minimize)
