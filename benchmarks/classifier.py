@@ -1,14 +1,11 @@
 """BSSLClassifier beside other methods. DIR holds the files that docs/results.md names.
 
-python benchmarks/classifier.py tables|accuracy|unseen|paper|moons|cost --data DIR
-python benchmarks/classifier.py active|strategies --data DIR
+python benchmarks/classifier.py tables|clustered|mnist|unseen|paper|active --data DIR
 """
 
 from __future__ import annotations
 
-import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +15,6 @@ from common import header, mean_and_error, np, random_labels, row, scores  # iso
 from classifier_data import (
     BASELINES,
     CLUSTERED,
-    LARGE,
     OURS,
     PAPER,
     TABLES,
@@ -26,101 +22,63 @@ from classifier_data import (
     Data,
     load_data,
     main,
-    masked,
     predict,
 )
-from sklearn.datasets import make_classification
 
-import bssl_ref as ref
-from bssl_kit.classifier import BSSLClassifier
+from bssl_kit.classifier.acquisition import STRATEGIES
 from bssl_kit.demos.active import label_in_rounds
 from bssl_ref import Array
 
-FEW_DRAWS = 5
+POOL_ROWS = 1500  # for active learning
 
 
 def measure(method: str, data: Data, n_draws: int) -> Array:
-    """(draws, 3): accuracy, log-likelihood, and confidence minus accuracy, on the test rows."""
+    """(draws, 3): test accuracy, test log-likelihood, and CPU seconds to fit and predict."""
     runs = []
     for seed in range(n_draws):
+        start = time.process_time()
         probs = predict(method, data, data.draw(seed), seed)
-        accuracy, log_likelihood, _ = scores(probs, data.y_test)
-        runs.append([accuracy, log_likelihood, 100 * probs.max(axis=1).mean() - accuracy])
+        runs.append([*scores(probs, data.y_test)[:2], time.process_time() - start])
     return np.array(runs)
 
 
+def cell(runs: Array) -> str:
+    accuracy, log_likelihood, seconds = runs.T
+    return f"{mean_and_error(accuracy)} / {log_likelihood.mean():.3f} / {seconds.mean():.0f} s"
+
+
 def compare(names: list[str], methods: list[str], folder: Path, n_draws: int) -> None:
-    """A row for each set, then the mean over the sets. Only small tables get many draws."""
-    header("Data", "Uniform", *methods)
-    means, uniform = [], []
+    """A row for each set, then the mean over the sets."""
+    header("Data", *methods)
+    results = []
     for name in names:
         data = load_data(name, folder)
-        is_small_table = name in TABLES and len(data.y) <= LARGE
-        n = n_draws if is_small_table else min(n_draws, FEW_DRAWS)
-        results = [measure(method, data, n) for method in methods]
-        cells = [
-            f"{mean_and_error(r[:, 0])} / {mean_and_error(r[:, 1], 2)} / {r[:, 2].mean():+.0f}"
-            for r in results
-        ]
-        uniform.append(-np.log(data.y.max() + 1))
-        row(name, f"{uniform[-1]:.2f}", *cells)
-        means.append([r.mean(axis=0) for r in results])
-    cells = [
-        f"{m[:, 0].mean():.1f} / {m[:, 1].mean():.3f} / {np.abs(m[:, 2]).mean():.1f}"
-        for m in np.swapaxes(means, 0, 1)
-    ]
-    row("Mean", f"{np.mean(uniform):.2f}", *cells)
+        results.append([measure(method, data, n_draws) for method in methods])
+        row(name, *map(cell, results[-1]))
+    row("Mean", *map(cell, np.mean(results, axis=0)))
 
 
-def active(strategies: list[str], folder: Path, n_draws: int) -> None:
-    """From one random label a class, four rounds of ten: test accuracy with 50 labels."""
-    header("Data", *strategies)
-    for name in "digits", "pendigits":
-        data, cells = load_data(name, folder), []
-        for strategy in strategies:
-            runs = []
-            for seed in range(min(n_draws, 10)):
-                start = random_labels(data.y, 1, seed)
-                *_, (model, _) = label_in_rounds(data.x, data.y, start, strategy, [10] * 4, seed)
-                runs.append(100 * model.score(data.x_test, data.y_test))
-            cells.append(mean_and_error(runs))
-        row(name, *cells)
-
-
-def moons(folder: Path, n_draws: int) -> None:
-    runs = []
-    for seed in range(min(n_draws, 10)):
-        rng = np.random.default_rng([seed, 4])
-        x, y = ref.two_moons(10_000, rng)
-        model = BSSLClassifier(random_state=seed).fit(x, masked(y, random_labels(y, 3, seed)))
-        runs.append(100 * model.score(*ref.two_moons(5000, rng)))
-    print(f"Six random labels: {mean_and_error(runs)}%, worst {min(runs):.1f}%.")
-
-
-def measure_cost(n_rows: int) -> tuple[float, float]:
-    x, y = make_classification(n_rows, 16, n_informative=10, n_classes=10, random_state=0)
-    start = time.process_time()
-    BSSLClassifier(random_state=0).fit(x, masked(y, random_labels(y, 5, 0)))
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
-def cost(folder: Path, n_draws: int) -> None:
-    header("Rows of 16 features", "CPU seconds to fit", "Peak MB")
-    for n_rows in 10_000, 100_000:
-        with ProcessPoolExecutor(1) as fresh:
-            seconds, megabytes = fresh.submit(measure_cost, n_rows).result()
-        row(f"{n_rows:,}", f"{seconds:.0f}", f"{megabytes:.0f}")
+def active(folder: Path, n_draws: int) -> None:
+    """From one random label a class, two rounds of twenty: test accuracy with 50 labels."""
+    header("Strategy", "Accuracy on pendigits")
+    data = load_data("pendigits", folder)
+    x, y = data.x[:POOL_ROWS], data.y[:POOL_ROWS]
+    for strategy in STRATEGIES:
+        runs = []
+        for seed in range(n_draws):
+            start = random_labels(y, 1, seed)
+            *_, (model, _) = label_in_rounds(x, y, start, strategy, [20, 20], seed)
+            runs.append(100 * model.score(data.x_test, data.y_test))
+        row(strategy, mean_and_error(runs))
 
 
 if __name__ == "__main__":
     parts: dict[str, Any] = {
         "tables": partial(compare, TABLES, [OURS, *BASELINES]),
-        "accuracy": partial(compare, CLUSTERED, [OURS, *BASELINES]),
+        "clustered": partial(compare, [n for n in CLUSTERED if n != "mnist"], [OURS, *BASELINES]),
+        "mnist": partial(compare, ["mnist"], [OURS, *BASELINES]),
         "unseen": partial(compare, UNSEEN, [OURS, *BASELINES]),
         "paper": partial(compare, CLUSTERED, [PAPER]),
-        "active": partial(active, ["coverage"]),
-        "strategies": partial(active, ["bald", "entropy", "random"]),
-        "moons": moons,
-        "cost": cost,
+        "active": active,
     }
     main(__doc__, parts)

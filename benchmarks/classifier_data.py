@@ -33,7 +33,6 @@ TABLES = [
 UNSEEN = ["iris", "wine", "breast_cancer", "skewed", "noise"]  # no choice was made on these
 LABELS_A_CLASS = {"mnist": 10, "moons": 3}  # every other set gets 5
 MIN_CLASS_ROWS = 15
-LARGE = 2000  # training rows
 
 OURS, PAPER = "BSSLClassifier", "The paper's objective"
 BASELINES = ["LogisticRegression", "RandomForest", "LabelSpreading"]
@@ -122,7 +121,7 @@ def main(description: str | None, parts: Mapping[str, Callable[[Path, int], None
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data", type=Path, default=Path("data"))
-    parser.add_argument("--draws", type=int, default=20, help="the most draws of labels for a set")
+    parser.add_argument("--draws", type=int, default=3, help="draws of labels for each set")
     args = parser.parse_args()
-    warnings.simplefilter("ignore", UserWarning)  # low trust and stray values are expected here
+    warnings.simplefilter("ignore", UserWarning)  # low trust and outliers are expected here
     parts[args.part](args.data, args.draws)

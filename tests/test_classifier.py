@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -13,10 +15,11 @@ pd = needs("pandas", "dev")
 from sklearn.model_selection import GridSearchCV  # noqa: E402
 from sklearn.pipeline import make_pipeline  # noqa: E402
 from sklearn.preprocessing import StandardScaler  # noqa: E402
+from sklearn.utils import get_tags  # noqa: E402
 from sklearn.utils.estimator_checks import check_estimator  # noqa: E402
 
 from bssl_kit import archive  # noqa: E402
-from bssl_kit.classifier import BSSLClassifier, guess  # noqa: E402
+from bssl_kit.classifier import BSSLClassifier, pseudo_labels  # noqa: E402
 
 # Three far-apart blobs, with three labels each.
 TRUTH = np.arange(150) % 3
@@ -56,9 +59,10 @@ def fitted():
 
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_estimator_checks_pass(monkeypatch):
-    monkeypatch.setattr(guess, "TREES", 3)  # the checks fit over a hundred times
+    monkeypatch.setattr(pseudo_labels, "TREES", 3)  # the checks fit over a hundred times
     reason = "it uses -1 as a class; scikit-learn exempts its semi-supervised estimators by name"
     estimator = small(hidden=(), steps=12, batch_size=64, learning_rate=0.3)
+    assert get_tags(estimator).input_tags.categorical
     check_estimator(estimator, expected_failed_checks={"check_classifiers_classes": reason})
 
 
@@ -69,13 +73,60 @@ def test_it_works_in_a_pipeline_under_a_parallel_search():
 
 
 def test_the_papers_objective_is_one_argument_away(monkeypatch):
-    monkeypatch.setattr("bssl_kit.classifier.guess.first_guess", None)
+    monkeypatch.setattr("bssl_kit.classifier.pseudo_labels.blend", None)
     assert small(additions=False, steps=100).fit(X, Y).score(X, TRUTH) > 0.9
 
 
 def test_changed_columns_are_named(fitted):
     with pytest.raises(ValueError, match="größe"):
         fitted.predict(FRAME.rename(columns={"größe": "size"}))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [[2019, 2020], [0, 1], [0.5, 1.5], [("a", 1), ("a", 2)], pd.date_range("2020", periods=2)],
+    ids=lambda names: str(names[0]),
+)
+def test_reordered_columns_are_refused_whatever_their_names(names, tmp_path):
+    table = pd.DataFrame(X, columns=names)
+    model = small(steps=1, warm_start=True).fit(table, Y)
+    model.save(tmp_path / "model.npz")
+    loaded = BSSLClassifier.load(tmp_path / "model.npz")
+    for use in model.predict, loaded.novelty, lambda swapped: model.fit(swapped, Y):
+        with pytest.raises(ValueError, match="the fit's order"):
+            use(table.iloc[:, ::-1])
+    with pytest.warns(UserWarning, match="column 7 where the fit had"):
+        renamed = loaded.predict_proba(table.set_axis([7, 8], axis=1))
+    assert np.array_equal(renamed, model.predict_proba(X))
+
+
+@pytest.mark.parametrize("standardize", [True, False])
+@pytest.mark.parametrize("n_roundings", [1, 2])
+def test_a_constant_column_of_large_values_does_no_harm(n_roundings, standardize):
+    nanoseconds = 1_700_000_000_123_456_789.0
+    x = np.c_[X, nanoseconds + np.spacing(nanoseconds) * (np.arange(150) % n_roundings)]
+    assert small(standardize=standardize).fit(x, Y).score(x, TRUTH) > 0.95
+
+
+def test_a_harmless_underflow_stops_nothing(tmp_path):
+    with np.errstate(all="raise"):
+        model = small(learning_rate=0.3, class_prior=[1 / 3] * 3).fit(X, Y)
+        model.save(tmp_path / "model.npz")
+        model = BSSLClassifier.load(tmp_path / "model.npz")
+        for method in model.predict, model.uncertainty, model.novelty, model.query:
+            method(np.r_[X, [[1e-200, 1e200]]])
+        model.sample(5, 0)
+        assert model.score(X, TRUTH) > 0.9
+
+
+@pytest.mark.parametrize("additions", [True, False])
+def test_small_numpy_integers_mean_what_pythons_do(additions):
+    def outputs(kind):
+        sizes = {"steps": kind(3), "batch_size": kind(100), "n_latent": kind(100)}
+        model = small(additions=additions, hidden=(kind(100),), **sizes).fit(X, Y)
+        return model.predict_proba(X[:3]), model.query(X, kind(100)), model.sample(kind(100), 0)
+
+    np.testing.assert_equal(outputs(np.int8), outputs(int))
 
 
 def test_units_and_constant_or_repeated_columns_and_rows_do_no_harm():
@@ -159,13 +210,39 @@ def test_a_model_saved_in_format_2_still_predicts_as_it_did():
     assert model.score(MIXED, NAMES[TRUTH]) > 0.97
 
 
-@pytest.mark.parametrize(
-    "classes", [np.array([3, 5, 8]), NAMES, np.array([b"a", b"b", b"\xe9"])], ids=str
-)
+def test_another_random_stream_would_move_a_saved_models_predictions_little(fitted):
+    reseeded = replace(fitted.predictor_, model=replace(fitted.model_, seed=1))
+    assert 0 < np.abs(reseeded.probabilities(X) - fitted.predict_proba(FRAME)).mean() < 0.01
+
+
+def test_a_model_that_would_not_load_leaves_the_old_file(fitted, tmp_path):
+    fitted.save(tmp_path / "model.npz")
+    model = small(steps=1).fit(X, np.where(Y < 0, None, Y * Fraction(1)))
+    with pytest.raises(ValueError, match="Fraction.*cannot be saved"):
+        model.save(tmp_path / "model.npz")
+    model.fit(X, Y).model_.params["p_x"][0][0, 0] = np.nan
+    with pytest.raises(ValueError, match="to be saved.*not finite"):
+        model.save(tmp_path / "model.npz")
+    assert list(BSSLClassifier.load(tmp_path / "model.npz").classes_) == list(NAMES)
+
+
+KINDS_OF_CLASS = [
+    np.array([3, 5, 8]),
+    np.array([5, 2**63, 2**63 + 1], object),
+    NAMES,
+    NAMES.astype(getattr(np.dtypes, "StringDType", str)),  # NumPy 2 has the first
+    np.array([b"a", b"b", b"\xe9"]),
+    *(np.array([3, 5, 8], kind) for kind in ("M8[D]", "M8[us]", "M8[ns]", "m8[h]")),
+]
+
+
+@pytest.mark.filterwarnings("ignore:'nan' counts as a class")
+@pytest.mark.parametrize("classes", KINDS_OF_CLASS, ids=lambda classes: str(classes.dtype))
 def test_a_saved_model_keeps_its_columns_prior_and_diagnosis(classes, tmp_path):
     prior = dict(zip(classes.tolist(), [0.5, 0.3, 0.2], strict=True))
     labels = np.ma.masked_array(classes[TRUTH], Y < 0)
     model = small(steps=2, class_prior=prior, standardize=False).fit(MIXED, labels)
+    assert model.classes_.tolist() == classes.tolist()
     model.save(tmp_path / "model.npz")
     assert archive.read(tmp_path / "model.npz")["format"] == 2
     loaded = BSSLClassifier.load(tmp_path / "model.npz")

@@ -63,6 +63,8 @@ def test_every_way_to_write_labels_means_the_same(labels, recwarn):
         (np.c_[X, np.where(Y == 2, np.inf, 0)], Y, "column 2 has an infinity in row 2"),
         (X, np.where(Y < 0, -1, 0), "one class"),
         (X, np.where(TRUTH > 0, 1, -1), "-1 is ambiguous"),
+        (X, np.where(TRUTH > 0, 0, -1), "-1 is ambiguous"),
+        (X, Y + 1j, "Unknown label type"),
         (X, np.full(150, -1), "no labeled row"),
         (X, X[:, 0], "continuous"),
         (X, Y[:-1], "150 rows but y has 149"),
@@ -91,12 +93,25 @@ def test_text_that_may_be_a_marker_stays_a_class_and_is_named(marker):
         (Y.astype(np.uint16).astype(float), "'65535.0' counts as a class"),
         (["Cat", "cat", "dog"] * 50, "'Cat', 'cat'.*case or Unicode"),
         (["caf\u00e9", "cafe\u0301", "tea"] * 50, "case or Unicode"),
+        (np.where(Y < 0, np.nan, Y - 1), "the 3 rows with -1 count as unlabeled"),
+        (np.ma.masked_array(TRUTH - 1, Y < 0), "the 3 rows with -1"),
+        (["-1", "0", "1", ""] * 37 + ["", ""], "the 37 rows with -1"),
+        (np.arange(150) % 5 - 2, "the 30 rows with -1"),
+        (["-1", "0", "+1"] * 50, "the 50 rows with -1"),
         (Y + 1, "cross_val_predict or VotingClassifier"),
     ],
 )
 def test_other_doubtful_classes_draw_a_warning(labels, message):
     with pytest.warns(UserWarning, match=message):
         encode_labels(labels, 150)
+
+
+@pytest.mark.parametrize("first", [1, 2**53])
+@pytest.mark.parametrize("dtype", ["Int64", "UInt64", "category", object])
+def test_integer_labels_beside_gaps_stay_integers(first, dtype):
+    classes, codes = encode_labels(pd.Series(first + TRUTH, dtype=dtype).where(Y >= 0), 150)
+    assert classes.dtype.kind in "iu" and classes.tolist() == [first, first + 1, first + 2]
+    assert np.array_equal(codes, Y)
 
 
 ROWS = [[1.0, "b", True], [None, "a", False], [4.0, None, True], [2.0, "b", None]]

@@ -78,6 +78,20 @@ def split_series(name: Any, series: Any) -> Cells:
     return Cells(name, series.to_numpy(dtype=object), is_categorical)
 
 
+def column_names(X: Any) -> list[str]:
+    """A DataFrame's column names as text. Other tables have none."""
+    return [str(name) for name in getattr(X, "columns", [])]
+
+
+def check_names(names: list[str], fitted: list[str]) -> None:
+    """scikit-learn compares the names only if all are strings, and so misses 2019 and 2020."""
+    if names and fitted and names != fitted:
+        new, old = next(pair for pair in zip(names, fitted, strict=True) if pair[0] != pair[1])
+        message = f"X has the column {new} where the fit had {old}"
+        require(sorted(names) != sorted(fitted), f"{message}; put the columns in the fit's order")
+        warnings.warn(f"{message}; columns are read by position", stacklevel=6)
+
+
 def tidy(cell: Any) -> Any:
     """A cell as a plain number or as text, without the differences that no reader would see."""
     if isinstance(cell, bytes):

@@ -21,10 +21,10 @@ def first_few(rows: list[int]) -> str:
 class Diagnosis:
     """Rows are positions in the X that was fitted, as `iloc` takes them."""
 
-    trust: float  # the weight, from 0 to 1, of the graph's guess against the labels' alone
+    trust: float  # the weight, from 0 to 1, of label propagation against supervised models
     label_shares: dict[Any, float]  # by class, among the labels
     predicted_shares: dict[Any, float]  # by class, among the predictions for the training rows
-    suspects: list[int]  # rows whose label the others contradict, the most doubtful first
+    suspects: list[int]  # rows whose label the others contradict, the worst first
     set_aside: list[int]  # the suspects that the fit treated as unlabeled
 
     def __repr__(self) -> str:

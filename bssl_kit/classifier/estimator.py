@@ -16,9 +16,9 @@ import bssl_ref as ref
 from bssl_kit import archive
 from bssl_kit.classifier import acquisition, columns, labels, storage, training
 from bssl_kit.classifier.diagnosis import Diagnosis
+from bssl_kit.classifier.label_check import LabelCheck, check_labels
 from bssl_kit.classifier.prediction import Predictor, Uncertainty, weights_to_match
-from bssl_kit.classifier.scaling import Scaling, learn_scaling, warn_of_strays
-from bssl_kit.classifier.survey import Survey, survey
+from bssl_kit.classifier.scaling import Scaling, learn_scaling, warn_of_outliers
 from bssl_ref import Array, Model, Params, require
 
 __all__ = ["BSSLClassifier", "Uncertainty"]
@@ -41,17 +41,21 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
 
     Parameters
     ----------
-    additions : True trains on a first guess at each row's class; False is the paper's objective.
+    additions : True trains on pseudo-labels from a graph; False is the paper's objective,
+        which trusts every row and label.
     class_prior : the classes' known shares of the rows, by class or in the order of classes_.
+        The classes are reweighted until the training rows' mean probabilities are those shares.
     standardize : False keeps the numeric columns' relative scales, as principal components need.
     hidden : the widths of every network's hidden layers.
     n_latent : the dimensions of z.
-    steps : Adam steps. None takes 200 to 1,200, by the size of the data.
+    steps : Adam steps. None takes 200 to 1,200, by the number of rows, or 2,000 without the
+        additions. More give better samples.
     batch_size : rows a step. None takes 256, or 64 unlabeled rows without the additions.
     learning_rate : Adam's first rate. None takes 0.01, or 0.003 without the additions.
     warm_start : start from the last fit's weights, if the classes and categories are the same.
+        That halves the default steps.
     verbose : show a progress bar.
-    random_state : an integer makes the fit, and so all predictions, reproducible.
+    random_state : an integer makes the fit, and so all predictions, repeat on one machine.
     """
 
     def __init__(
@@ -84,6 +88,8 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
+        # As for OneHotEncoder, this covers text. The tag `string` would promise to take any object.
+        tags.input_tags.categorical = True
         return tags
 
     def fit(self, X: Any, y: Any) -> BSSLClassifier:
@@ -92,7 +98,8 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
         if last:
             last._split(X, reset=False)  # the columns must not have changed
         fitted = clone(self)
-        fitted._fit(X, y, last, as_generator(self.random_state))
+        with np.errstate(under="ignore"):
+            fitted._fit(X, y, last, as_generator(self.random_state))
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update({name: a for name, a in vars(fitted).items() if name.endswith("_")})
         return self
@@ -107,11 +114,11 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
         if self.class_prior is not None:
             prior = labels.read_prior(self.class_prior, self.classes_)
         scaling = learn_scaling(x, self.columns_, self.standardize)
-        warn_of_strays(x, scaling, self.columns_, [cells.name for cells in table])
+        warn_of_outliers(x, scaling, self.columns_, [cells.name for cells in table])
 
         model, found = self._train(x, codes, scaling, last, rng)
         self.model_ = replace(model, shift=scaling.shift, scale=scaling.scale)
-        self.predictor_ = Predictor(self.model_, scaling, found.atlas)
+        self.predictor_ = Predictor(self.model_, scaling, found.detector)
 
         typical = x[rng.permutation(len(x))[:TYPICAL_ROWS]]
         if prior is not None:
@@ -132,8 +139,8 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
         scaling: Scaling,
         last: BSSLClassifier | None,
         rng: np.random.Generator,
-    ) -> tuple[Model, Survey]:
-        """A model of the scaled rows, and the survey, whose positions are those of x."""
+    ) -> tuple[Model, LabelCheck]:
+        """A model of the scaled rows, and the labels' check, with positions in x."""
         rows = training.choose_rows(codes, self.additions, rng)
         scaled, y = scaling.apply(x[rows]), codes[rows]
         schedule = training.choose_schedule(self, len(x), is_warm=False)
@@ -143,7 +150,7 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
             model = replace(model, params=last.model_.params)
             schedule = training.choose_schedule(self, len(x), is_warm=True)
 
-        found = survey(scaled, y, rng)
+        found = check_labels(scaled, y, rng)
         if self.additions:
             if found.trust < LOW_TRUST and np.any(y < 0):
                 warnings.warn(
@@ -153,7 +160,7 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
                     stacklevel=4,
                 )
             y[found.set_aside] = -1
-            loss = training.loss_on_guess(model, scaled, y, found.trust, schedule)
+            loss = training.loss_on_pseudo_labels(model, scaled, y, found.trust, schedule)
         else:  # the paper's objective takes every row and label as it comes
             found = found._replace(trust=1.0, set_aside=found.set_aside[:0])
             loss = training.papers_loss(model, scaled, y, schedule, is_warm)
@@ -175,12 +182,16 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
         """X's columns, whose number and names are recorded if `reset` and otherwise checked."""
         table = columns.split_table(X)
         validate_data(self, X, reset=reset, skip_check_array=True)
+        if reset:
+            self.column_names_ = columns.column_names(X)
+        columns.check_names(columns.column_names(X), self.column_names_)
         return table
 
     def _read(self, X: Any) -> Array:
         check_is_fitted(self)
         return columns.encode(self._split(X, reset=False), self.columns_)
 
+    @np.errstate(under="ignore")
     def predict_proba(self, X: Any) -> Array:
         """Class probabilities, with columns in the order of classes_."""
         x = self._read(X)
@@ -190,10 +201,11 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
+    @np.errstate(under="ignore")
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy on the rows that have a label."""
         x = self._read(X)
-        has_label, truth = labels.split_labels(y)
+        truth, has_label, _ = labels.split_labels(y)
         require(len(has_label) == len(x), f"X has {len(x)} rows but y has {len(has_label)}")
         require(has_label.any(), "y has no labeled row to score")
         for kind in str, bytes:
@@ -203,11 +215,13 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
         weights = None if sample_weight is None else np.asarray(sample_weight)[has_label]
         return float(np.average(self.classes_[best] == truth, weights=weights))
 
+    @np.errstate(under="ignore")
     def uncertainty(self, X: Any) -> Uncertainty:
         """The entropy of predict_proba, and its split into the model's part and the data's."""
         x = self._read(X)
         return self.predictor_.uncertainty(x)
 
+    @np.errstate(under="ignore")
     def novelty(self, X: Any) -> Array:
         """How unlike any labeled class each row is.
 
@@ -215,10 +229,10 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
         away from all the training rows.
         """
         x = self._read(X)
-        atlas, scaling = self.predictor_.atlas, self.predictor_.scaling
-        if atlas is None:
+        detector, scaling = self.predictor_.detector, self.predictor_.scaling
+        if detector is None:
             raise ValueError(NEEDS_REFIT.format("novelty"))
-        return atlas.novelty(scaling.apply(x), scaling.overshoot(x))
+        return detector.novelty(scaling.apply(x), scaling.overshoot(x))
 
     def diagnose(self) -> Diagnosis:
         """A record to print: the trust in the unlabeled rows, class shares, and suspect labels."""
@@ -227,8 +241,12 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(NEEDS_REFIT.format("diagnose"))
         return self.diagnosis_
 
+    @np.errstate(under="ignore")
     def sample(self, n: int, random_state: Any = None) -> tuple[Array, Array]:
-        """n generated rows, in the columns and units of X, and their classes."""
+        """n generated rows, in the columns and units of X, and their classes.
+
+        The array holds objects if a column is text.
+        """
         check_is_fitted(self)
         seed = check_random_state(random_state).randint(2**31)
         x, codes = ref.sample(self.model_, n, seed)
@@ -237,6 +255,7 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
             codes = ref.pick_class(self.predictor_.probabilities(x), uniforms)
         return columns.decode(x, self.columns_), self.classes_[codes]
 
+    @np.errstate(under="ignore")
     def query(self, X: Any, n: int = 1, *, strategy: str = "coverage") -> Array:
         """n distinct positions in X of rows to label next, the most useful first.
 
@@ -267,19 +286,26 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
     def save(self, path: archive.StrPath) -> None:
         """Write the fitted model as an .npz file. It includes a sample of the training rows."""
         check_is_fitted(self)
-        archive.write(path, storage.pack(self))
+        arrays = archive.as_arrays(storage.pack(self))
+        self._restore(arrays, "the model to be saved")  # so that no file is written that won't load
+        archive.write(path, arrays)
 
     @classmethod
     def load(cls, path: archive.StrPath) -> BSSLClassifier:
         """The classifier that `save` wrote."""
         file = archive.read(path)
         require(str(file.get("model")) == "classifier", f"{path} is not a saved BSSLClassifier")
+        return cls._restore(file, str(path))
+
+    @classmethod
+    @np.errstate(under="ignore")
+    def _restore(cls, arrays: archive.Arrays, source: str) -> BSSLClassifier:
         try:
-            arguments, fitted = storage.unpack(file)
+            arguments, fitted = storage.unpack(arrays)
             self = cls(**arguments)
             self.__dict__.update(fitted)
             # One prediction makes damage show now, and not at the first use.
             self.predictor_.uncertainty(self.labeled_rows_[:1])
         except (KeyError, TypeError, ValueError, IndexError) as error:
-            raise ValueError(f"{path} is incomplete or damaged: {error}") from None
+            raise ValueError(f"{source} is incomplete or damaged: {error}") from None
         return self

@@ -1,9 +1,9 @@
-"""Train SSLAPD with the first guess standing in for q(y|x). Not in the paper.
+"""Train SSLAPD with soft pseudo-labels standing in for q(y|x). Not in the paper.
 
 Eq. 8 is a bound on log p(x) whatever distribution weighs the classes. Here that distribution is
 held fixed, so its entropy is a constant. The encoder is given one draw of y, so a step costs the
 same for any K, and log p(y|z,x) is averaged over an independent y, so z cannot give the class
-away. The network q(y|x), which starts the Gibbs chain, learns to imitate the guess.
+away. The network q(y|x), which starts the Gibbs chain, learns to imitate the pseudo-labels.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 import warnings
 from collections import Counter
@@ -15,7 +16,7 @@ from bssl_ref import MAX_CLASSES, Array, require
 
 __all__: list[str] = []
 
-UNLABELED_TEXT = ("", "-1", "-1.0")
+MINUS_ONE = ("-1", "-1.0")
 # These often mean "no label", but any of them can be a real class. So they stay, with a warning.
 LIKELY_MARKERS = {
     *("na", "n/a", "#n/a", "<na>", "nan", "none", "null", "?", "-", "--", ".", "–", "—", "−1"),
@@ -37,10 +38,12 @@ def as_text(label: Any) -> str:
     return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
 
 
-def is_unlabeled(label: Any) -> bool:
-    if isinstance(label, str | bytes):
-        return as_text(label).strip() in UNLABELED_TEXT
-    return is_missing(label) or label == -1
+def is_blank(label: Any) -> bool:
+    return not as_text(label).strip() if isinstance(label, str | bytes) else is_missing(label)
+
+
+def is_minus_one(label: Any) -> bool:
+    return as_text(label).strip() in MINUS_ONE
 
 
 def look_alikes(names: list[str]) -> list[str]:
@@ -50,30 +53,40 @@ def look_alikes(names: list[str]) -> list[str]:
     return [name for name, key in zip(names, folded, strict=True) if counts[key] > 1]
 
 
-def split_labels(y: Any) -> tuple[Array, Array]:
-    """Which rows have a label, and those labels."""
+def with_plain_type(labels: Array) -> Array:
+    """Give numbers or bytes held as objects their NumPy type, unless that would merge classes."""
+    require(labels.dtype.kind not in "cV", f"Unknown label type: y is {labels.dtype}")
+    if labels.dtype != object or all(isinstance(label, str) for label in labels):
+        return labels
+    all_numbers = all(isinstance(label, Real | np.bool_) for label in labels)
+    all_bytes = all(isinstance(label, bytes) for label in labels)
+    require(all_numbers or all_bytes, "Unknown label type: y must hold only text, or only numbers")
+    plain = np.array(labels.tolist())
+    return plain if len(set(plain)) == len(set(labels)) else labels
+
+
+def split_labels(y: Any) -> tuple[Array, Array, Array]:
+    """The labels; which rows they belong to; and which of the other rows are marked -1."""
     if isinstance(y, list | tuple):
         y = np.array(y, dtype=object)  # or NumPy would turn a NaN among text into the class "nan"
+    elif hasattr(y, "iloc") and np.asarray(y).dtype.kind == "f":
+        y = y.astype(object)  # or pandas would turn the integers beside a gap into floats
     masked = np.ma.getmaskarray(y).ravel() if np.ma.isMaskedArray(y) else False
     y = np.asarray(y)
     if y.ndim != 1:
         y = column_or_1d(y, warn=True)
-    has_label = ~(masked | np.fromiter(map(is_unlabeled, y), bool, len(y)))
-    labels = y[has_label]
-    if labels.dtype != object or all(isinstance(label, str) for label in labels):
-        return has_label, labels
-    all_numbers = all(isinstance(label, Real | np.bool_) for label in labels)
-    all_bytes = all(isinstance(label, bytes) for label in labels)
-    require(all_numbers or all_bytes, "Unknown label type: y must hold only text, or only numbers")
-    return has_label, np.array(labels.tolist())
+    blank = masked | np.fromiter(map(is_blank, y), bool, len(y))
+    minus_one = ~blank & np.fromiter(map(is_minus_one, y), bool, len(y))
+    has_label = ~(blank | minus_one)
+    return with_plain_type(y[has_label]), has_label, minus_one
 
 
-def check_classes(classes: Array, has_unlabeled: bool) -> None:
+def check_classes(classes: Array, has_minus_one: bool) -> None:
     names = [as_text(name) for name in classes]
-    if has_unlabeled and names in (["1"], ["1.0"]):
+    if has_minus_one and len(names) == 1:
         raise ValueError(
-            "y holds one class, 1, beside unlabeled rows. -1 is ambiguous: here it means"
-            " unlabeled, so if it is a class, recode the classes as 0 and 1"
+            f"y holds one class, {names[0]}, beside -1. -1 is ambiguous: here it means unlabeled,"
+            " so if it is a class, recode the classes as 0 and 1"
         )
     require(len(names) > 1, f"y holds one class, {names[0]}; label rows of at least two")
     require(len(names) <= MAX_CLASSES, f"y has {len(names)} classes; the limit is {MAX_CLASSES}")
@@ -82,8 +95,15 @@ def check_classes(classes: Array, has_unlabeled: bool) -> None:
     require(not twins, f"y's classes {twins} differ only in spaces; strip them")
 
 
-def warn_of_odd_classes(classes: Array, codes: Array) -> None:
+def warn_of_odd_classes(classes: Array, codes: Array, minus_one: Array) -> None:
     names = [as_text(name) for name in classes]
+    has_other_marker = np.any(codes[~minus_one] < 0)
+    has_signed_class = any(re.match(r"[-+]\d", name) for name in names)
+    if minus_one.any() and (has_other_marker or has_signed_class):
+        warnings.warn(
+            f"the {minus_one.sum():,} rows with -1 count as unlabeled. If -1 is a class, recode it",
+            stacklevel=CALLER,
+        )
     for code, name in enumerate(names):
         if name.strip().casefold().removesuffix(".0") in LIKELY_MARKERS:
             warnings.warn(
@@ -106,17 +126,17 @@ def warn_of_odd_classes(classes: Array, codes: Array) -> None:
 def encode_labels(y: Any, n_rows: int) -> tuple[Array, Array]:
     """The classes, and each row's position among them, or -1."""
     require(y is not None, "BSSLClassifier requires y to be passed, but the target y is None")
-    has_label, labels = split_labels(y)
+    labels, has_label, minus_one = split_labels(y)
     require(len(has_label) == n_rows, f"X has {n_rows} rows but y has {len(has_label)}")
     require(has_label.any(), "y has no labeled row: -1, None, NaN and empty text mean unlabeled")
     if labels.dtype.kind == "f":
         require(np.isfinite(labels).all(), "y holds infinity")
         require(not np.any(labels % 1), "Unknown label type: y is continuous, not classes")
     classes, positions = np.unique(labels, return_inverse=True)
-    check_classes(classes, has_unlabeled=not has_label.all())
+    check_classes(classes, has_minus_one=bool(minus_one.any()))
     codes = np.full(n_rows, -1)
     codes[has_label] = positions
-    warn_of_odd_classes(classes, codes)
+    warn_of_odd_classes(classes, codes, minus_one)
     return classes, codes
 
 

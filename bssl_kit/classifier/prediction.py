@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import entr
 
 import bssl_ref as ref
-from bssl_kit.classifier.atlas import Atlas
+from bssl_kit.classifier.novelty import NoveltyDetector
 from bssl_kit.classifier.scaling import Scaling
 from bssl_ref import Array, Model
 
@@ -37,7 +37,7 @@ def split_entropy(probs: Array, draws: Array, familiarity: Array | float = 1.0) 
     """The entropy of probs, (B, K), given the draws of the weights behind it, (draws, B, K).
 
     The data's part is what a draw still finds uncertain; the model's part is the rest, the draws'
-    disagreement (Houlsby et al., 2011). Doubt about an unfamiliar row is the model's part too.
+    disagreement (Houlsby et al., 2011), and whatever a row's unfamiliarity adds.
     """
     total = entropy(probs)
     data = familiarity * entropy(draws).mean(axis=0)
@@ -65,7 +65,7 @@ class Predictor:
 
     model: Model
     scaling: Scaling
-    atlas: Atlas | None  # a classifier saved in format 1 has none
+    detector: NoveltyDetector | None  # a classifier saved in format 1 has none
     class_weights: Array | None = None
 
     def draws(self, x: Array) -> Iterator[tuple[Array, Array]]:
@@ -85,23 +85,23 @@ class Predictor:
             draws[:, overflowed] = 1 / draws.shape[-1]
             if self.class_weights is not None:
                 draws = reweight(draws, self.class_weights)
-            if self.atlas is None:
+            if self.detector is None:
                 yield draws, np.where(overflowed, 0.0, 1.0)
             else:
-                yield draws, self.atlas.familiarity(scaled, self.scaling.overshoot(x[block]))
+                yield draws, self.detector.familiarity(scaled, self.scaling.overshoot(x[block]))
 
     def probabilities(self, x: Array) -> Array:
-        return np.concatenate([hedge(*block) for block in self.draws(x)])
+        return np.concatenate([shrink_to_uniform(*block) for block in self.draws(x)])
 
     def uncertainty(self, x: Array) -> Uncertainty:
         parts = [
-            split_entropy(hedge(draws, familiarity), draws, familiarity)
+            split_entropy(shrink_to_uniform(draws, familiarity), draws, familiarity)
             for draws, familiarity in self.draws(x)
         ]
         return Uncertainty(*np.hstack(parts))
 
 
-def hedge(draws: Array, familiarity: Array) -> Array:
+def shrink_to_uniform(draws: Array, familiarity: Array) -> Array:
     """The chains' mean, (B, K), moved towards even odds as far as a row is unfamiliar."""
     weight = familiarity[:, None]
     return weight * draws.mean(axis=0) + (1 - weight) / draws.shape[-1]

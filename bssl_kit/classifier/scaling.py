@@ -15,8 +15,8 @@ __all__: list[str] = []
 CLIPPED_SHARE = 0.01  # of a column's distinct values, at each end
 STDS_IN_RANGE = 4  # a column is divided by at least its range over this
 OUTSIDE_BULK = 0.1  # a column's bulk leaves out this share of its distinct values, the furthest
-STRAY_WIDTHS = 15  # a stray lies further than this many of the bulk's widths outside it
-MAX_STRAYS = 5  # distinct values; more are a long tail or a rare class, and are real
+OUTLIER_WIDTHS = 15  # an outlier lies further than this many of the bulk's widths outside it
+MAX_OUTLIERS = 5  # distinct values; more are a long tail or a rare class, and are real
 MAX_OVERSHOOT = 1e6  # in scaled units: far enough for any purpose, and it squares safely
 MAX_NAMED = 5  # columns in a warning
 
@@ -28,7 +28,7 @@ class Scaling(NamedTuple):
     scale: Array
     low: Array  # values are clipped to low..high before they are scaled
     high: Array
-    least: Array  # the training values, apart from strays, span least..most
+    least: Array  # the training values, apart from outliers, span least..most
     most: Array
 
     @classmethod
@@ -46,7 +46,7 @@ class Scaling(NamedTuple):
         return np.linalg.norm(np.minimum(outside, MAX_OVERSHOOT), axis=1)
 
 
-def without_strays(values: Array) -> Array:
+def without_outliers(values: Array) -> Array:
     """A column's distinct values, less any that lie far from all the others, such as -9999.
 
     Counting each value once finds a sentinel however many cells hold it.
@@ -56,39 +56,38 @@ def without_strays(values: Array) -> Array:
         return distinct
     n_outside = int(np.ceil(OUTSIDE_BULK * len(distinct)))
     bulk = distinct[np.argsort(np.abs(distinct - np.median(distinct)))[:-n_outside]]
-    margin = STRAY_WIDTHS * np.ptp(bulk)
-    is_stray = (distinct < bulk.min() - margin) | (distinct > bulk.max() + margin)
-    return distinct[~is_stray] if is_stray.sum() <= MAX_STRAYS else distinct
+    margin = OUTLIER_WIDTHS * np.ptp(bulk)
+    is_outlier = (distinct < bulk.min() - margin) | (distinct > bulk.max() + margin)
+    return distinct[~is_outlier] if is_outlier.sum() <= MAX_OUTLIERS else distinct
 
 
 def learn_scaling(x: Array, columns: list[Column], standardize: bool) -> Scaling:
     """Numeric columns get a variance of 1 on average. The 0 or 1 of a category keeps its size."""
     tail = CLIPPED_SHARE if standardize else 0.0
     shares = [tail, 1 - tail, 0.0, 1.0]
-    limits = [np.quantile(without_strays(values), shares, method="nearest") for values in x.T]
+    limits = [np.quantile(without_outliers(values), shares, method="nearest") for values in x.T]
     low, high, least, most = np.transpose(limits)
     shift, std = standardization(np.clip(x, low, high))
 
     widths = [column.width for column in columns]
     is_numeric = np.repeat([column.kind != "category" for column in columns], widths)
-    varies = is_numeric & (high > low)
-    if not varies.any():
-        return Scaling(shift, np.ones(len(shift)), low, high, least, most)
-    if standardize:
+    varies = is_numeric & (high - low > std)  # a constant column's "std" exceeds its range
+    scale = np.where(is_numeric, std, 1.0)
+    if varies.any():
+        std = std[varies]
         # A column that is nearly always the same would be blown up by its tiny standard deviation.
-        unit = np.maximum(std, (high - low) / STDS_IN_RANGE)
-    else:
-        unit = np.full(len(std), std[varies].max())
-    typical_std = np.sqrt(np.mean((std[varies] / unit[varies]) ** 2))
-    return Scaling(shift, np.where(is_numeric, unit * typical_std, 1.0), low, high, least, most)
+        at_least = (high - low)[varies] / STDS_IN_RANGE if standardize else std.max()
+        unit = np.maximum(std, at_least)
+        scale[varies] = unit * np.sqrt(np.mean((std / unit) ** 2))
+    return Scaling(shift, scale, low, high, least, most)
 
 
-def warn_of_strays(x: Array, scaling: Scaling, columns: list[Column], names: list[Any]) -> None:
+def warn_of_outliers(x: Array, scaling: Scaling, columns: list[Column], names: list[Any]) -> None:
     owner = np.repeat(np.arange(len(columns)), [column.width for column in columns])
-    is_stray = (x < scaling.least) | (x > scaling.most)
+    is_outlier = (x < scaling.least) | (x > scaling.most)
     found = []
-    for j in np.flatnonzero(is_stray.any(axis=0)):
-        rows = np.flatnonzero(is_stray[:, j])
+    for j in np.flatnonzero(is_outlier.any(axis=0)):
+        rows = np.flatnonzero(is_outlier[:, j])
         first = f"{x[rows[0], j]:g} in row {rows[0]}"
         found.append(f"column {names[owner[j]]!r} has {len(rows)}, first {first}")
     if len(found) > MAX_NAMED:
@@ -96,7 +95,7 @@ def warn_of_strays(x: Array, scaling: Scaling, columns: list[Column], names: lis
     if found:
         warnings.warn(
             f"X has values far from all others: {'; '.join(found)}. They were clipped, and their"
-            " rows get doubtful predictions. Empty such a cell if it means missing, or else take"
+            " rows get uncertain predictions. Empty such a cell if it means missing, or else take"
             " the column's logarithm",
             stacklevel=4,
         )

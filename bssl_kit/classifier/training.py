@@ -1,4 +1,4 @@
-"""Train the paper's model, on the first guess or on the paper's own objective."""
+"""Train the paper's model, on pseudo-labels or on the paper's own objective."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import bssl_ref as ref
-from bssl_kit.classifier import guess
+from bssl_kit.classifier import pseudo_labels
 from bssl_kit.classifier.guided import guided_loss
 from bssl_ref import Array, Model
 
@@ -44,7 +44,7 @@ def choose_schedule(estimator: Any, n_rows: int, is_warm: bool) -> Schedule:
     schedule = default._replace(**{name: a for name, a in given.items() if a is not None})
     ref.check_schedule(schedule.steps, schedule.learning_rate)
     ref.check_numbers(1, Integral, batch_size=schedule.batch_size)
-    return schedule
+    return schedule._replace(batch_size=int(schedule.batch_size))  # a NumPy integer can overflow
 
 
 def choose_rows(y: Array, additions: bool, rng: np.random.Generator) -> Array:
@@ -71,8 +71,10 @@ def new_model(
     return ref.init_model(x_l, y[y >= 0], x_u, **sizes, rng=rng)
 
 
-def loss_on_guess(model: Model, x: Array, y: Array, trust: float, schedule: Schedule) -> Any:
-    probs = guess.first_guess(x, y, trust, seed=model.seed % 2**32)
+def loss_on_pseudo_labels(
+    model: Model, x: Array, y: Array, trust: float, schedule: Schedule
+) -> Any:
+    probs = pseudo_labels.blend(x, y, trust, seed=model.seed % 2**32)
     return guided_loss(model, x, probs, schedule.batch_size)
 
 

@@ -1,13 +1,17 @@
-"""The first guess, how far it is trusted, and what the classifier says that it does not know."""
+"""The pseudo-labels, the training on them, and what the classifier says that it does not know."""
+
+import tracemalloc
 
 import numpy as np
 import pytest
+from autograd import grad
 from helpers import needs
 from test_classifier import TRUTH, X, Y, first_labels, pd, small
 
-from bssl_kit.classifier import BSSLClassifier, evidence, graph, guess
-from bssl_kit.classifier.survey import survey
-from bssl_ref import two_moons
+from bssl_kit.classifier import BSSLClassifier, graph, guided, pseudo_labels
+from bssl_kit.classifier import gaussian_process as gp
+from bssl_kit.classifier.label_check import check_labels
+from bssl_ref import init_model, two_moons
 
 sparse = needs("scipy.sparse", "classifier")
 stats = needs("scipy.stats", "classifier")
@@ -29,23 +33,63 @@ def test_harmonic_scores_are_linear_along_a_chain():
     assert scores[:, 1] == pytest.approx(np.array([0, 1, 2, 3, 4, 3, 2, 1]) / 4, abs=1e-3)
 
 
+def test_a_part_that_no_label_reaches_keeps_the_mean_of_its_start():
+    """Class 1's label touches only class 0's, so nothing pulls a free row towards class 1."""
+    edges = np.zeros((5, 5))
+    edges[[0, 0, 3], [1, 2, 4]] = 1
+    start = np.array([[0, 0], [0, 0], [0.5, 0.5], [0.1, 0.9], [0.3, 0.7]])
+    scores = graph.harmonic(sparse.csr_array(edges + edges.T), np.eye(5, 2), start)
+    np.testing.assert_allclose(scores[2:], [[1, 0], [0.2, 0.8], [0.2, 0.8]], atol=1e-3)
+
+
+def test_a_few_wide_rows_need_no_matrix_of_columns_by_columns():
+    x = np.random.default_rng(0).normal(size=(20, 2000))
+    tracemalloc.start()
+    graph.spread_labels(x, Y[:20], np.full((20, 3), 1 / 3))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2000 * 2000 * x.itemsize
+
+
+def test_whitening_makes_the_classes_round(monkeypatch):
+    monkeypatch.setattr(graph, "SHRINKAGE", 0)
+    monkeypatch.setattr(graph, "PRIOR_VARIANCE", 0)
+    whitened = graph.whiten_classes(X @ [[3, 1], [0, 0.5]], np.eye(3)[TRUTH])
+    within = np.mean([np.cov(whitened[k == TRUTH].T) for k in range(3)], axis=0)
+    np.testing.assert_allclose(within, np.eye(2), atol=0.04)
+
+
+@pytest.mark.parametrize("min_rows, counted", [(1000, 1000), (10, 150)])
+def test_the_prior_pulls_on_a_weight_that_the_rows_never_use(min_rows, counted, monkeypatch):
+    """Only the KL depends on the weights out of a dead unit: (mean^2 + var - log var - 1) / 2."""
+    monkeypatch.setattr(guided, "MIN_ROWS", min_rows)
+    model = init_model(X[:9], Y[:9], X[9:], hidden=(4,))
+    _, biases, means, _ = model.params["p_y"]
+    biases[0] = -1000
+    loss = guided.guided_loss(model, X, np.eye(3)[TRUTH], batch_size=16)
+    gradient = grad(lambda params: loss({k: list(a) for k, a in params.items()}, 0))(model.params)
+    variances = np.exp(model.params["p_y_log_var"][2][0])
+    np.testing.assert_allclose(gradient["p_y"][2][0], means[0] / counted)
+    np.testing.assert_allclose(gradient["p_y_log_var"][2][0], (variances - 1) / 2 / counted)
+
+
 def test_held_out_probabilities_match_trying_every_class_for_every_label():
     rng = np.random.default_rng(0)
     features, y = list(rng.normal(size=(2, 6, 3))), np.array([0, 0, 0, 1, 1, 2])
-    targets = evidence.class_targets(y) @ null_space(np.ones((1, 3)))
+    targets = gp.class_targets(y) @ null_space(np.ones((1, 3)))
 
     def likelihood(labels):
         """The two free coordinates of the targets are independent draws from the process."""
         total = 0.0
         for vectors in features:
-            for noise in evidence.NOISE_SHARES:
+            for noise in gp.NOISE_SHARES:
                 covariance = (1 - noise) * vectors @ vectors.T + noise * np.eye(6)
                 total += stats.multivariate_normal(cov=covariance).pdf(targets[labels].T).prod()
         return total
 
     rows = np.arange(6)
     joint = np.array([[likelihood(np.where(rows == i, k, y)) for k in range(3)] for i in rows])
-    held_out = np.exp(evidence.hold_out_each(features, y, evidence.NOISE_SHARES))
+    held_out = np.exp(gp.hold_out_each(features, y, gp.NOISE_SHARES))
     np.testing.assert_allclose(held_out, joint / joint.sum(axis=1, keepdims=True), rtol=1e-8)
 
 
@@ -58,7 +102,7 @@ def test_unlabeled_rows_teach_it_the_moons_from_four_random_labels(recwarn):
 
 def test_stray_rows_between_the_moons_do_not_carry_labels_across():
     x, y = two_moons(10_000, 107)
-    probs = graph.spread_labels(x / x.std(axis=0), first_labels(y, 3))
+    probs = graph.spread_labels(x / x.std(axis=0), first_labels(y, 3), np.full((len(y), 2), 0.5))
     assert np.mean(probs.argmax(axis=1) == y) > 0.995
 
 
@@ -73,11 +117,11 @@ def test_noise_draws_a_warning_and_little_confidence(seed):
 def test_lopsided_labels_on_noise_are_no_evidence():
     rng = np.random.default_rng(0)
     y = np.repeat([0, 1, -1], [54, 6, 240])
-    assert survey(rng.normal(size=(300, 5)), y, rng).trust < 0.25
+    assert check_labels(rng.normal(size=(300, 5)), y, rng).trust < 0.25
 
 
 def test_one_label_a_class_is_no_evidence_either_way():
-    found = survey(X, first_labels(TRUTH, 1), np.random.default_rng(0))
+    found = check_labels(X, first_labels(TRUTH, 1), np.random.default_rng(0))
     assert found.trust == pytest.approx(0.5) and not len(found.suspects)
 
 
@@ -88,28 +132,9 @@ def test_the_labels_win_where_the_clusters_are_not_the_classes():
     x[:, -1] *= 0.05  # so faint that the graph hardly sees it
     x[:, :-1] += 0.3 * rng.normal(size=(600, 3))
     y = first_labels(truth, 8)
-    assert np.mean(graph.spread_labels(x, y).argmax(axis=1) == truth) < 0.7
-    probs = guess.first_guess(x, y, survey(x, y, rng).trust, seed=0)
+    assert np.mean(pseudo_labels.blend(x, y, trust=1, seed=0).argmax(axis=1) == truth) < 0.7
+    probs = pseudo_labels.blend(x, y, check_labels(x, y, rng).trust, seed=0)
     assert np.mean(probs.argmax(axis=1) == truth) > 0.8
-
-
-def test_unshrunk_shares_turn_a_balanced_posterior_into_the_true_one(monkeypatch):
-    monkeypatch.setattr(guess, "SHRINKAGE", 0)
-    grid = (np.arange(1000) + 0.5) / 1000
-    x = np.r_[np.tile(stats.norm.ppf(grid), 9), stats.norm.ppf(grid, loc=3)]  # 90% and 10%
-    densities = np.c_[stats.norm.pdf(x), stats.norm.pdf(x, loc=3)]
-    balanced = densities / densities.sum(axis=1, keepdims=True)
-    joint = densities * [0.9, 0.1]
-    adapted = guess.adapt_to_shares(balanced, np.array([0.5, 0.5]))
-    np.testing.assert_allclose(adapted, joint / joint.sum(axis=1, keepdims=True), atol=0.002)
-
-
-def test_a_class_that_the_rows_hardly_show_keeps_a_share():
-    """Unshrunk, rows that all lean one way would drive the other class to 0."""
-    adapted = guess.adapt_to_shares(np.tile([0.6, 0.4], (10, 1)), np.array([0.5, 0.5]))
-    # The fixed point: p = 0.4 s / (0.4 s + 0.6 (1 - s)) with s = 0.7 p + 0.15.
-    expected = min(np.roots([0.14, -0.29, 0.06]))
-    assert adapted[:, 1] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_wrong_label_is_the_first_suspect_and_captures_nothing():
@@ -121,6 +146,21 @@ def test_a_wrong_label_is_the_first_suspect_and_captures_nothing():
     nearest = np.argsort(np.linalg.norm(x - x[595], axis=1))[:20]
     assert model.score(x[nearest], truth[nearest]) == 1
     assert "contradict: rows [595" in str(model.diagnose())
+
+
+def test_a_label_that_is_set_aside_does_not_reach_the_training(monkeypatch):
+    """Any label that is kept is its own row's pseudo-label, with probability 1."""
+    y, seen = first_labels(MOON, 15), []
+    y[4] = 1 - y[4]
+
+    def watched_loss(model, x, probs, batch_size):
+        seen.append(probs)
+        return guided.guided_loss(model, x, probs, batch_size)
+
+    monkeypatch.setattr("bssl_kit.classifier.training.guided_loss", watched_loss)
+    assert small(steps=1).fit(MOONS, y).diagnose().set_aside == [4]
+    position = np.sum(y[:4] >= 0)  # the labeled rows come first
+    assert seen[0][position, MOON[4]] > 0.8
 
 
 def test_the_diagnosis_sets_predicted_shares_beside_the_labels():
@@ -141,7 +181,7 @@ def test_a_row_in_an_empty_corner_is_novel(blobs):
 
 
 @pytest.mark.parametrize("far", [1e3, -1e6, 1e308])
-def test_a_far_row_is_doubted_and_leaves_its_batch_alone(blobs, far, recwarn):
+def test_a_far_row_is_uncertain_and_leaves_its_batch_alone(blobs, far, recwarn):
     batch = np.vstack([X[:5], [[far, 0]]])
     probs, uncertainty = blobs.predict_proba(batch), blobs.uncertainty(batch)
     np.testing.assert_allclose(probs[:5], blobs.predict_proba(X[:5]), atol=1e-12)

@@ -91,7 +91,7 @@ def variance_left(features: Array, labeled: Array) -> Array:
     return 1 - np.sum(covariance.T * np.linalg.solve(among_labels, covariance.T), axis=0)
 
 
-def unreached(features: list[Array], labeled: Array) -> Array:
+def posterior_variance(features: list[Array], labeled: Array) -> Array:
     """For each row: from 0 beside a label, to 1 where no label says anything."""
     return np.mean([variance_left(vectors, labeled) for vectors in features], axis=0)
 
@@ -101,7 +101,7 @@ def can_be_checked(y: Array) -> Array:
     return np.bincount(y)[y] > 1
 
 
-def doubt(features: list[Array], y: Array) -> Array:
+def contradiction(features: list[Array], y: Array) -> Array:
     """For each label, the log-odds of the likeliest class against its own, for each free class."""
     held_out = hold_out_each(features, y, WARY_NOISE_SHARES)
     own = held_out[np.arange(len(y)), y]
@@ -117,6 +117,6 @@ def gains(features: list[Array], y: Array) -> Array:
     shares = np.bincount(y) / len(y)
     held_out = hold_out_each(features, y, NOISE_SHARES)
     own = np.exp(held_out[np.arange(len(y)), y])
-    hedged = (1 - MISLABELED) * own + MISLABELED * shares[y]
+    mixed = (1 - MISLABELED) * own + MISLABELED * shares[y]
     entropy = -np.sum(shares * np.log(shares))
-    return np.log(hedged / shares[y])[can_be_checked(y)] / entropy
+    return np.log(mixed / shares[y])[can_be_checked(y)] / entropy
