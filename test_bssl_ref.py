@@ -8,11 +8,14 @@ generator is seeded. The tests of input checks, resuming and schedules are in te
 import contextlib
 import io
 import itertools
+import os
 import re
 import warnings
 from dataclasses import replace
 from math import log, pi
 from pathlib import Path
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # more only slow matrices this small
 
 import autograd.numpy as anp
 import numpy as np
@@ -107,10 +110,12 @@ def test_eq_20_for_one_row_by_hand():
 D, K, Z, L, BL, BU = 4, 3, 5, 2, 6, 7  # all different, so that a wrong axis cannot hide
 
 
-def problem(bayesian=True, likelihood="gaussian", n_latent=Z, n_classes=K, **settings):
+def problem(
+    bayesian=True, likelihood="gaussian", n_latent=Z, n_classes=K, hidden=(8, 9), **settings
+):
     """Parameters with non-zero biases, a batch, its noise, and settings with no neutral value."""
     rng = np.random.default_rng(0)
-    sizes = {"n_latent": n_latent, "hidden": (8, 9)}
+    sizes = {"n_latent": n_latent, "hidden": hidden}
     params = ref.init_params(D, n_classes, rng, likelihood=likelihood, bayesian=bayesian, **sizes)
     for name, net in params.items():
         params[name] = [a + 0.15 * rng.normal(size=a.shape) for a in net]
@@ -390,7 +395,7 @@ def test_saturated_log_probabilities_are_exact_not_clipped():
 
 def as_function(variant):
     """The objective as a function of one vector, that vector, and a direction to move it in."""
-    params, *rest = problem(**variant)
+    params, *rest = problem(**variant, hidden=(6,))
     vector = ref.as_vector(params)
 
     def f(v):
@@ -504,7 +509,7 @@ def test_generated_rows_and_labels_follow_the_model(likelihood):
         assert set(x.ravel()) == {0, 1}
         assert_mean(x, weight @ (1 / (1 + np.exp(-out))))
 
-    # Given x, a label's law is the posterior mean of p(y|z,x).
+    # Given x, a label's distribution is the posterior mean of p(y|z,x).
     z = np.linspace(-7.5, 7.5, 120)[:, None]
     prior = normal_pdf(z[:, 0], 0, 1)
     joint = np.empty((1500, K))
@@ -534,30 +539,30 @@ def sticky_chain():
     return params, data["x_unlabeled"][:2], s
 
 
-def exact_chain_law(params, x, steps):
-    """The law of y after each step: q(y|x) times powers of the K x K transition matrix."""
+def chain_distributions(params, x, steps):
+    """The distribution of y after each step: q(y|x) times powers of the K x K transition matrix."""
     p_y = softmax(net_of(params["p_y"], GRID[::20, None], np.tile(x, (len(GRID[::20]), 1))))
     move = [normal_pdf(GRID[::20], *naive_q_z(params, x, y)) @ p_y * 20 * STEP for y in range(K)]
     start = softmax(net_of(params["q_y"], x))
     return np.array([start @ np.linalg.matrix_power(move, t + 1) for t in range(steps)])
 
 
-def test_gibbs_follows_the_exact_law_of_its_label_chain():
+def test_gibbs_follows_the_distribution_of_its_label_chain():
     params, x, _ = sticky_chain()
     rng, n, steps = np.random.default_rng(0), 20_000, 4
     noise, uniforms = rng.normal(size=(1, steps, n, 1)), rng.random((1, steps, n))
     w_y = [a[None, None] for a in params["p_y"]]
     probs = ref.gibbs_predict(params, np.tile(x[0], (n, 1)), w_y, noise, uniforms)
-    law = exact_chain_law(params, x[0], steps)
-    assert abs(law[0] - law[-1]).max() > 0.05
-    assert_mean(probs[0].swapaxes(0, 1), law)
+    expected = chain_distributions(params, x[0], steps)
+    assert abs(expected[0] - expected[-1]).max() > 0.05
+    assert_mean(probs[0].swapaxes(0, 1), expected)
 
 
 def test_predict_proba_averages_the_chains_probabilities_in_the_users_units():
     params, x, s = sticky_chain()
     model = ref.Model(params, s, np.full(D, 5.0), np.full(D, 2.0))
     runs = [ref.predict_proba(model, 5 + 2 * x, i, chains=20, gibbs_steps=3) for i in range(100)]
-    assert_mean(np.array(runs), [exact_chain_law(params, row, 3).mean(axis=0) for row in x])
+    assert_mean(np.array(runs), [chain_distributions(params, row, 3).mean(axis=0) for row in x])
 
 
 def test_each_gibbs_step_uses_its_own_draw_of_the_weights():
@@ -603,14 +608,13 @@ def test_adam_matches_autograds():
     np.testing.assert_allclose(state.position, expected, rtol=1e-10)
 
 
-def test_unlabeled_rows_lift_accuracy_past_what_six_labels_give():
-    (x, _), (x_test, y_test) = ref.two_moons(10_000, 1), ref.two_moons(1000, 2)
+def test_six_labels_alone_do_not_reach_the_accuracy_of_the_readme_example():
+    x_test, y_test = ref.two_moons(1000, 2)
 
     def accuracy(model):
         return np.mean(ref.predict_proba(model, x_test).argmax(axis=1) == y_test)
 
-    assert accuracy(ref.train(ref.SIX_X, ref.SIX_Y, x, bayesian=False, steps=1200)) > 0.97
-    assert accuracy(ref.train(ref.SIX_X, ref.SIX_Y, bayesian=False, steps=300)) < 0.9
+    assert accuracy(ref.train(ref.SIX_X, ref.SIX_Y, steps=200)) < 0.9
     assert 0.7 < accuracy(ref.train_dnn(ref.SIX_X, ref.SIX_Y, standardize=False)) < 0.9
 
 

@@ -32,7 +32,7 @@ def entropy(probs: Array) -> Array:
 
 
 def predictions_by_weights(model: Model, x: Array, rng: np.random.Generator) -> Array:
-    """Eq. 20 under each draw of W_y, (draws, B, K). The draws share z's noise, so only W_y varies."""
+    """Eq. 20 under each draw of W_y, (draws, B, K). They share the noise of z."""
     w_y = ref.sample_weights(model.params, (N_WEIGHT_DRAWS, 1), rng)
     noise = rng.standard_normal((1, N_Z_DRAWS, 1, ref.count_latent(model.params)))
     uniforms = rng.random((1, N_Z_DRAWS, 1))

@@ -16,25 +16,13 @@ from paper import entropy, far_circle
 
 import bssl_ref as ref
 import figures
+from bssl_kit.demos.tour.approximations import mean_elbo
 from bssl_kit.exact import exact_predict, exact_weights
 from bssl_ref import Array, Model, Network
 
 N_NEAR, N_FAR = 40, 20
 N_SCORED = 1000
-N_WEIGHT_DRAWS, N_Z_DRAWS = 20, 20  # over which the ELBO is averaged
 NO_VARIANCE = -1000.0  # as a log-variance
-
-
-def elbo(model: Model, x: Array, rng: np.random.Generator) -> Array:
-    """Eq. 8 for each row, in the data's units, averaged over q(W_y)."""
-    params, scaled = model.params, (x - model.shift) / model.scale
-    bounds = []
-    for _ in range(N_WEIGHT_DRAWS):
-        weights = params | {"p_y": ref.sample_weights(params, (), rng)}
-        noise = rng.standard_normal((N_Z_DRAWS, 2, len(x), ref.count_latent(params)))
-        outputs = ref.run_networks(weights, scaled, ref.every_class(2), noise, model.settings)
-        bounds.append(ref.unlabeled_elbo(outputs, scaled, model.settings)["elbo"])
-    return np.mean(bounds, axis=0) - np.sum(np.log(model.scale))
 
 
 def with_w_y_at_its_mean(model: Model) -> Model:
@@ -54,7 +42,7 @@ def errors_at(model: Model, x: Array, w_y: Network, seed: int) -> dict[str, floa
     seconds = time.process_time() - start
     under_posterior = exact_predict(model, x, seed, w_y=w_y).probs
     eq_20 = ref.predict_proba(model, x, chains=100)
-    gaps = exact.log_p_x - elbo(model, x, np.random.default_rng(seed))
+    gaps = exact.log_p_x - mean_elbo(model, x, np.random.default_rng(seed))
     scaled = (x - model.shift) / model.scale
     _, log_var = ref.gaussian_head(ref.mlp(model.params["q_z"], scaled, ref.every_class(2)))
     return {

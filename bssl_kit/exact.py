@@ -92,7 +92,7 @@ def random_jumps(z: Array, rng: np.random.Generator) -> Array:
 def move(
     model: Model, x: Array, z: Array, log_w: Array, beta: float, rng: np.random.Generator
 ) -> tuple[Array, Array]:
-    """Metropolis steps that keep the particles' density at this beta. Gives z and its log_weight."""
+    """Metropolis steps that keep the particles' density at this beta. Gives z and its weight."""
     n_moves = max(MIN_MOVES, MOVES_PER_DIMENSION * z.shape[-1])
     for _ in range(n_moves):
         proposal = z + random_jumps(z, rng)

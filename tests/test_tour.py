@@ -7,14 +7,14 @@ import re
 import matplotlib.image
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, needs
 
 import figures
-from bssl_kit.demos.tour import prediction, training
+from bssl_kit.demos.tour import approximations, prediction, training
 
 TEXT = (ROOT / "docs/tour.md").read_text(encoding="utf-8")
 LECTURE, *EXERCISES = TEXT.split("\n### Exercise ")
-REQUIRED = {"autograd", "numpy", "matplotlib", "bssl_ref"}
+REQUIRED = {"autograd", "numpy", "matplotlib", "bssl_ref", "bssl_kit"}
 
 
 def blocks(text):
@@ -51,59 +51,72 @@ def tour():
 
 
 def test_the_bound_rises_to_just_under_the_evidence(tour):
-    gaps = tour["log_evidence"] - np.array(tour["toy_bounds"])
+    gaps = tour["log_evidence"] - np.array(tour["toy_elbos"])
     assert gaps[0] > 1 and 0 < gaps[-1] < 0.05
 
 
 def test_only_the_weighted_objective_learns_the_moons(tour):
-    assert tour["accuracy"]["weighted"] > 0.97 and tour["accuracy"]["printed"] < 0.9
+    assert tour["accuracy"](tour["model"]) > 0.97 and tour["accuracy"](tour["printed"]) < 0.9
 
 
-def test_draws_of_the_weights_agree_near_the_data_and_not_far_from_it(tour):
-    near, far = (tour[rows][:, :, 1].std(axis=0).max() for rows in ("near", "far"))
-    assert near < 0.1 and far > 0.2
+def test_only_the_added_term_learns_them_from_random_labels(tour):
+    accuracy = tour["accuracy"]
+    assert accuracy(tour["with_term"]) > 0.97 and accuracy(tour["without_term"]) < 0.9
+
+
+def test_the_exact_posterior_over_the_weights_is_far_less_sure(tour):
+    sure, unsure = (tour[name].probs.max(axis=1).mean() for name in ("exact", "under_posterior"))
+    assert sure > 0.95 and unsure < 0.85
 
 
 def test_the_pictures_use_the_lectures_recipe(tour):
     assert tour["recipe"] == training.RECIPE | {"steps": training.STEPS}
 
 
-def test_the_pictured_chains_follow_their_exact_law(tour):
-    move = prediction.transition_matrix(tour["params"], tour["row"])
+def test_the_pictured_chains_follow_their_transition_matrix(tour):
+    move = prediction.transition_matrix(tour["params"], tour["point"])
     for start in 0, 1:
-        labels = prediction.run_chains(tour["params"], tour["row"], start, np.random.default_rng(0))
-        law = [np.linalg.matrix_power(move, t)[start, 1] for t in range(len(labels))]
+        labels = prediction.run_chains(
+            tour["params"], tour["point"], start, np.random.default_rng(0)
+        )
+        expected = [np.linalg.matrix_power(move, t)[start, 1] for t in range(len(labels))]
         largest_error = 0.5 / np.sqrt(prediction.N_CHAINS)
-        np.testing.assert_allclose(labels.mean(axis=1), law, atol=4.5 * largest_error)
+        np.testing.assert_allclose(labels.mean(axis=1), expected, atol=4.5 * largest_error)
 
 
 SLIPS = [
-    ("+ entropy", "- entropy"),
-    ("np.exp(bounds) / np.sum(np.exp(bounds))", "bounds / np.sum(bounds)"),
+    ("np.exp(elbos) / np.sum(np.exp(elbos))", "elbos / np.sum(elbos)"),
     ("log_var / 2", "log_var"),
     ("return up", "return down"),
-    (" - entropy_of(probs).mean()", ""),
+    ("np.log(np.mean(np.exp(log_ratios - peak), axis=0))", "np.mean(log_ratios - peak, axis=0)"),
+    (' - terms["kl_z"]', ""),
+    (" - entropy(probs).mean(axis=0)", " - entropy(probs).mean()"),
 ]
 
 
-@pytest.mark.parametrize("number", range(1, 6))
-def test_each_check_passes_its_answer_and_fails_a_slip(tour, number, capsys):
-    console = Console(dict(tour))
-    for earlier in EXERCISES[: number - 1]:
-        console.paste(blocks(earlier)[1])
-    check, answer = blocks(EXERCISES[number - 1])
-    console.paste(answer)
-    console.paste(check)
-    assert capsys.readouterr().out == "right\n"
+@pytest.mark.parametrize("number", range(1, 7))
+def test_each_check_passes_its_answer_and_fails_its_start_and_a_slip(tour, number, capsys):
+    start, check, answer = blocks(EXERCISES[number - 1])
+    console = Console(tour | {"recipe": tour["recipe"] | {"steps": 2}})
+    slip = answer.replace(*SLIPS[number - 1])
+    for attempt, verdict in (start, "not yet"), (slip, "not yet"), (answer, "right"):
+        console.paste(attempt)
+        console.paste(check)
+        assert capsys.readouterr().out.splitlines()[0] == verdict
 
-    console.paste(answer.replace(*SLIPS[number - 1]))
-    console.paste(check)
-    assert capsys.readouterr().out == "not yet\n"
+
+def test_as_a_notebook_the_tour_runs_every_block_but_the_answers():
+    cells = needs("jupytext", "dev").reads(TEXT, "md").cells
+    expected = blocks(LECTURE) + [block for text in EXERCISES for block in blocks(text)[:2]]
+    found = [cell.source.strip() for cell in cells if cell.cell_type == "code"]
+    assert found == [block.strip() for block in expected]
 
 
 def test_the_command_draws_every_picture_that_the_tour_shows(tmp_path, monkeypatch, capsys):
     for name in "STEPS", "CURVE_STEPS":
         monkeypatch.setattr(training, name, training.CHECK_EVERY)
+    monkeypatch.setattr(approximations, "N_POINTS", 3)
+    monkeypatch.setattr(approximations, "exact_weights", lambda model, *_: model.params["p_y"])
     figures.main(["tour", "--out", str(tmp_path)])
     shown = re.findall(r"\]\((tour/.*?)\)", TEXT)
     assert {path.name for path in (tmp_path / "tour").iterdir()} == {name[5:] for name in shown}

@@ -1,16 +1,19 @@
 """The training recipe: its defaults and schedules, resuming, recording, and memory."""
 
+import re
 import tracemalloc
 from dataclasses import replace
 
 import autograd.numpy as anp
 import numpy as np
 import pytest
-from helpers import MOONS, fit
+from helpers import MOONS, ROOT, fit
 
 import bssl_ref as ref
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+DERIVATION = (ROOT / "docs/derivation.md").read_text(encoding="utf-8")
 
 
 def test_the_rate_falls_linearly_to_zero():
@@ -144,6 +147,24 @@ def test_an_objective_of_ones_own_is_maximised_with_fresh_noise_and_can_be_resum
 def test_the_papers_objective_passed_as_ones_own_gives_the_same_model():
     own = fit(objective=lambda *args: ref.objective(*args[:4]))
     assert np.array_equal(own.adam.position, fit().adam.position)
+
+
+def test_unlabeled_rows_lift_sslpe_past_what_six_labels_give():
+    (x, _), (x_test, y_test) = ref.two_moons(10_000, 1), ref.two_moons(1000, 2)
+
+    def accuracy(model):
+        return np.mean(ref.predict_proba(model, x_test).argmax(axis=1) == y_test)
+
+    assert accuracy(ref.train(ref.SIX_X, ref.SIX_Y, x, bayesian=False, steps=1200)) > 0.97
+    assert accuracy(ref.train(ref.SIX_X, ref.SIX_Y, bayesian=False, steps=300)) < 0.9
+
+
+def test_the_derivations_own_objective_passes_its_gradient_check_and_a_wrong_one_fails():
+    (example,) = re.findall(r"```python\n(.*?)```", DERIVATION, re.DOTALL)
+    example = example.replace("objective=my_objective)", "objective=my_objective, steps=2)")
+    exec(example, {})
+    with pytest.raises(AssertionError, match="Derivative"):
+        exec(example.replace("np.square(change)", "np.square(ref.untraced(change))"), {})
 
 
 def test_divergence_stops_at_its_step():

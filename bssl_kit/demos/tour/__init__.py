@@ -8,7 +8,14 @@ from matplotlib.figure import Figure
 
 import bssl_ref as ref
 from bssl_kit.demos.style import large_type
-from bssl_kit.demos.tour import bounds, diagrams, prediction, training
+from bssl_kit.demos.tour import (
+    approximations,
+    bounds,
+    diagrams,
+    prediction,
+    random_labels,
+    training,
+)
 
 __all__: list[str] = []
 
@@ -29,7 +36,9 @@ def pictures(seed: int) -> Iterator[tuple[str, Figure]]:
 
     yield "6_latent", prediction.draw_latent(model, x, y)
     yield "6_gibbs", prediction.draw_chain(model, x, seed)
-    yield "7_doubt", prediction.draw_doubt(model, x, seed)
+    yield "7_doubt", prediction.draw_uncertainty(model, x, seed)
+    yield "8_random_labels", random_labels.draw_random_labels(x, y, seed)
+    yield "9_approximations", approximations.draw_approximations(model, x, seed)
 
 
 def run(seed: int) -> Iterator[tuple[str, Figure]]:

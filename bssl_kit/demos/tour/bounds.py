@@ -53,21 +53,21 @@ def draw_labeled_row(model: Model, x: Array) -> Figure:
     outputs = ref.run_networks(model.params, scaled(model, row), y_one_hot, NOISE, model.settings)
     terms = ref.labeled_elbo(outputs, scaled(model, row), y_one_hot, model.settings)
 
-    figure = slide("Eq. 6 for one labeled row and one draw of z", height=5)
+    figure = slide("Eq. 6 for one labeled point and one draw of z", height=5)
     left, right = figure.subplots(1, 2)
     draw_moons(left, x)
     mean = model.shift + model.scale * outputs["p_x_mean"].ravel()
     std = model.scale * np.exp(outputs["p_x_log_var"].ravel() / 2)
     label = "p(x|z), to 2 standard deviations"
     left.add_patch(Ellipse(mean, *(4 * std), fill=False, edgecolor=BLUE, lw=2.5, label=label))
-    left.scatter(row[:, 0], row[:, 1], s=120, c="black", label="the row, of class 0")
+    left.scatter(row[:, 0], row[:, 1], s=120, c="black", label="the point, of class 0")
     left.legend(loc="lower center", bbox_to_anchor=(0.5, 1))
     parts = {
         "log p(x|z)": terms["log_p_x"].item(),
         "log p(y|z,x)": terms["log_p_y"].item(),
         "$-$KL of z": -terms["kl_z"].item(),
     }
-    draw_sum(right, parts, "the bound")
+    draw_sum(right, parts, "the ELBO")
     right.set_title("Each bar starts where the last ended")
     return figure
 
@@ -80,7 +80,7 @@ SHOWN_STEPS = {0: (PURPLE, ":"), 10: (GREEN, "--"), TOY_STEPS: (RED, "-")}
 
 
 def toy_log_joint(z: Array) -> Array:
-    """log p(x, y, z), where z is N(0, 1), x is N(z, 1), and y is 1 with chance sigmoid(6 z)."""
+    """log p(x, y, z), where z is N(0, 1), x is N(z, 1), and p(y = 1|z) is sigmoid(6 z)."""
     log_p_z = ref.gaussian_log_density(z, 0.0, 0.0)
     log_p_x = ref.gaussian_log_density(np.array([TOY_X]), z, 0.0)
     log_p_y = ref.bernoulli_log_density(np.array([TOY_Y]), TOY_SLOPE * z)
@@ -103,7 +103,7 @@ def draw_evidence(seed: int) -> Figure:
     history = [prior] + [q for q, _, _ in run]
     bounds = np.array([-loss(q, 0) for q in history])
 
-    figure = slide("The gap between the bound and the evidence is KL(q, the true posterior)")
+    figure = slide("The gap between the ELBO and the evidence is KL(q, the true posterior)")
     left, right = figure.subplots(1, 2)
     left.fill_between(grid, joint / evidence, color=GREY, label="p(z|x,y)")
     right.plot(bounds, c="black")
@@ -117,48 +117,48 @@ def draw_evidence(seed: int) -> Figure:
     log_evidence = np.log(evidence)
     right.axhline(log_evidence, c=BLUE, ls="--")
     right.text(0, log_evidence + 0.07, f"log p(x,y) = {log_evidence:.2f}", color=BLUE)
-    right.text(TOY_STEPS, bounds[-1] - 0.3, f"the bound ends at {bounds[-1]:.2f}", ha="right")
+    right.text(TOY_STEPS, bounds[-1] - 0.3, f"the ELBO ends at {bounds[-1]:.2f}", ha="right")
     right.set(xlabel="step", ylabel="nats", ylim=(bounds[0] - 0.2, log_evidence + 0.35))
     return figure
 
 
 # ---- Step 4 ----
 
-DOUBTFUL = 0.75  # the row shown is the one whose q(y = 1|x) is nearest to this
+UNCERTAIN = 0.75  # the row shown is the one whose q(y = 1|x) is nearest to this
 
 
-def doubtful_row(model: Model, x: Array) -> Array:
+def uncertain_row(model: Model, x: Array) -> Array:
     q_y = ref.softmax(ref.mlp(model.params["q_y"], scaled(model, x)))
-    return x[[np.argmin(np.abs(q_y[:, 1] - DOUBTFUL))]]
+    return x[[np.argmin(np.abs(q_y[:, 1] - UNCERTAIN))]]
 
 
 def draw_unlabeled_row(model: Model, x: Array, seed: int) -> Figure:
-    row = doubtful_row(model, x)
+    row = uncertain_row(model, x)
     noise = np.random.default_rng(seed).standard_normal((1000, 2, 1, 2))
     inputs = scaled(model, row)
     outputs = ref.run_networks(model.params, inputs, ref.every_class(2), noise, model.settings)
     terms = ref.unlabeled_elbo(outputs, inputs, model.settings)
     bound_0, bound_1 = terms["elbo_per_class"].ravel()
-    guess, elbo = np.exp(terms["log_q_y"][0, 1]), terms["elbo"].item()
+    q_of_1, elbo = np.exp(terms["log_q_y"][0, 1]), terms["elbo"].item()
 
-    figure = slide("Eq. 8: the K bounds, averaged under q(y|x), plus its entropy")
+    figure = slide("Eq. 8: the K ELBOs, averaged under q(y|x), plus its entropy")
     left, right = figure.subplots(1, 2, width_ratios=[2, 3])
     draw_moons(left, x)
     left.scatter(row[:, 0], row[:, 1], s=120, c="black")
-    left.set_title("A doubtful row")
+    left.set_title("An uncertain point")
 
     q = np.linspace(0.001, 0.999, 200)
     average = (1 - q) * bound_0 + q * bound_1
     entropy = -q * np.log(q) - (1 - q) * np.log(1 - q)
     right.plot(q, average + entropy, c=RED, label="Eq. 8, for any q")
     right.plot(q, average, "--", c="black", label="the average alone")
-    right.scatter(0, bound_0, s=160, c=BLUE, zorder=3, label=f"bound if y = 0: {bound_0:.2f}")
-    label = f"bound if y = 1: {bound_1:.2f}"
+    right.scatter(0, bound_0, s=160, c=BLUE, zorder=3, label=f"ELBO if y = 0: {bound_0:.2f}")
+    label = f"ELBO if y = 1: {bound_1:.2f}"
     right.scatter(1, bound_1, s=160, c=ORANGE, marker="^", zorder=3, label=label)
     height = terms["entropy"].item()
-    right.vlines(guess, elbo - height, elbo, GREEN, lw=5, label=f"entropy: {height:.2f}")
-    label = f"at q = {guess:.2f}: {elbo:.2f}"
-    right.scatter(guess, elbo, s=160, c=RED, marker="D", zorder=3, label=label)
+    right.vlines(q_of_1, elbo - height, elbo, GREEN, lw=5, label=f"entropy: {height:.2f}")
+    label = f"at q = {q_of_1:.2f}: {elbo:.2f}"
+    right.scatter(q_of_1, elbo, s=160, c=RED, marker="D", zorder=3, label=label)
     right.set(xlabel="q(y = 1|x)", ylabel="nats")
     figure.legend(loc="outside lower center", ncols=3)
     return figure

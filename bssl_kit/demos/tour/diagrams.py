@@ -32,7 +32,7 @@ DIAGRAMS = [
         "(b) Conditional\nVAE, or M2",
         {"z": (0.4, 1.2), "y": (1.6, 1.2), "x": (1, 0)},
         [("z", "x"), ("y", "x")],
-        "learns from unlabeled x\nhas no classifier\nin the model",
+        "learns from unlabeled x\nclassifies by Bayes'\nrule, or q(y|x)",
     ),
     Diagram(
         "(c) Bayesian net with\nstochastic inputs",
@@ -66,7 +66,7 @@ def draw_diagram(ax: Axes, diagram: Diagram) -> None:
 
 
 def draw_models() -> Figure:
-    figure = slide("Four models. Grey: observed (y only in labeled rows)", height=5.3)
+    figure = slide("Four models. Grey: observed (y only in labeled data)", height=5.3)
     for ax, diagram in zip(figure.subplots(1, len(DIAGRAMS)), DIAGRAMS, strict=True):
         draw_diagram(ax, diagram)
     return figure

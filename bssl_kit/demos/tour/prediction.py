@@ -1,4 +1,4 @@
-"""Steps 6 and 7: what z encodes, the Gibbs chain, and the doubt that draws of W_y give."""
+"""Steps 6 and 7: what z encodes, the Gibbs chain, and the uncertainty that draws of W_y give."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
 
 import bssl_ref as ref
-from bssl_kit.demos.style import BLUE, GREEN, ORANGE, slide
-from bssl_kit.demos.tour.bounds import N_POINTS_SHOWN, doubtful_row, scaled
+from bssl_kit.demos.style import BLUE, GREEN, ORANGE, RED, slide
+from bssl_kit.demos.tour.bounds import N_POINTS_SHOWN, scaled, uncertain_row
+from bssl_kit.exact import exact_predict
 from bssl_ref import Array, Model, Params
 
 CLASS_STYLES = [(BLUE, "o"), (ORANGE, "^")]
@@ -31,7 +32,7 @@ def draw_latent(model: Model, x: Array, y: Array) -> Figure:
         points = axes[name].scatter(x[:, 0], x[:, 1], s=12, c=values, cmap="cividis", lw=0)
         axes[name].set(ylabel="$x_2$", aspect="equal")
         figure.colorbar(points, label=f"${name}$")
-    axes["z_1"].set_title("Each row, coloured by its z")
+    axes["z_1"].set_title("Each point, coloured by its z")
     axes["z_2"].set_xlabel("$x_1$")
     for k, (color, marker) in enumerate(CLASS_STYLES):
         z_1, z_2 = z[y == k].T
@@ -42,7 +43,7 @@ def draw_latent(model: Model, x: Array, y: Array) -> Figure:
 
 
 def transition_matrix(params: Params, row: Array) -> Array:
-    """The chance of each next label given the last, (K, K), by quadrature over two latents."""
+    """The probability of each next label given the last, (K, K), by quadrature over two latents."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(N_NODES)
     noise = np.stack(np.meshgrid(nodes, nodes), axis=-1).reshape(-1, 1, 2)
     z = ref.encode(params, row, np.eye(2), noise)["z"]
@@ -64,11 +65,11 @@ def run_chains(params: Params, row: Array, start: int, rng: np.random.Generator)
 def draw_many_chains(ax: Axes, params: Params, row: Array, rng: np.random.Generator) -> None:
     move, steps = transition_matrix(params, row), np.arange(N_STEPS + 1)
     for start, (color, marker) in enumerate(CLASS_STYLES):
-        law = [np.linalg.matrix_power(move, t)[start, 1] for t in steps]
-        ax.plot(steps, law, c=color, label=f"exact, from y = {start}")
+        expected = [np.linalg.matrix_power(move, t)[start, 1] for t in steps]
+        ax.plot(steps, expected, c=color, label=f"predicted, from y = {start}")
         share = run_chains(params, row, start, rng).mean(axis=1)
         ax.scatter(steps, share, s=130, c=color, marker=marker, ec="black", zorder=3)
-    ax.set(title=f"Points: the share of {N_CHAINS:,} chains", ylabel="chance that y = 1")
+    ax.set(title=f"Markers: the share of {N_CHAINS:,} chains", ylabel="probability that y = 1")
 
 
 def draw_long_chains(ax: Axes, params: Params, row: Array, rng: np.random.Generator) -> None:
@@ -79,16 +80,19 @@ def draw_long_chains(ax: Axes, params: Params, row: Array, rng: np.random.Genera
     running_means = np.cumsum(probs[:, :, 0, 1], axis=1) / steps
     ax.plot(steps, running_means.T, c=GREEN, lw=1.5)
     limit = np.linalg.matrix_power(transition_matrix(params, row), N_LONG_STEPS)[0, 1]
-    ax.axhline(limit, c="black", ls="--", label=f"the exact limit, {limit:.2f}")
+    ax.axhline(limit, c="black", ls="--", label=f"the stationary value, {limit:.2f}")
     ax.set(title="Single chains' running means", xscale="log", ylabel="prediction")
 
 
 def draw_chain(model: Model, x: Array, seed: int) -> Figure:
-    row, rng = scaled(model, doubtful_row(model, x)), np.random.default_rng(seed)
-    figure = slide("Eq. 20's chain settles to its exact law, at a doubtful row")
+    point, rng = uncertain_row(model, x), np.random.default_rng(seed)
+    row = scaled(model, point)
+    figure = slide("Eq. 20's chain converges, but not quite to the model's p(y|x)")
     left, right = figure.subplots(1, 2)
     draw_many_chains(left, model.params, row, rng)
     draw_long_chains(right, model.params, row, rng)
+    true = exact_predict(model, point, rng, w_y=model.params["p_y"]).probs[0, 1]
+    right.axhline(true, c=RED, ls=":", label=f"the model's p(y = 1|x), {true:.2f}")
     for ax in left, right:
         ax.set_xlabel("Gibbs step")
         ax.legend(loc="lower right")
@@ -98,6 +102,7 @@ def draw_chain(model: Model, x: Array, seed: int) -> Figure:
 # ---- Step 7 ----
 
 GRID_1, GRID_2 = np.meshgrid(np.linspace(-4, 5, 110), np.linspace(-3.25, 3.75, 86))
+GRID = np.column_stack([GRID_1.ravel(), GRID_2.ravel()])
 SHADES = LinearSegmentedColormap.from_list("classes", [BLUE, "white", ORANGE])
 N_WEIGHT_DRAWS = 100
 
@@ -111,10 +116,10 @@ def draw_probabilities(ax: Axes, probs: Array, x: Array, title: str) -> ContourS
     return filled
 
 
-def draw_doubt(model: Model, x: Array, seed: int) -> Figure:
+def draw_uncertainty(model: Model, x: Array, seed: int) -> Figure:
     """z stays at its mean under the likelier label, so that only W_y varies."""
     params, rng = model.params, np.random.default_rng(seed)
-    grid = scaled(model, np.column_stack([GRID_1.ravel(), GRID_2.ravel()]))
+    grid = scaled(model, GRID)
     likelier = ref.mlp(params["q_y"], grid).argmax(axis=1)
     z, _ = ref.gaussian_head(ref.mlp(params["q_z"], grid, np.eye(2)[likelier]))
     weight_draws = [ref.sample_weights(params, (), rng) for _ in range(N_WEIGHT_DRAWS)]

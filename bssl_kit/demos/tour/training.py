@@ -44,8 +44,8 @@ def measure(model: Model, x_test: Array, y_test: Array) -> dict[str, float]:
     six = terms_on(model, ref.SIX_X, ref.SIX_Y)["labeled"]
     q_y = np.exp(unlabeled["log_q_y"]).T
     return {
-        "labeled bound": labeled["elbo"].mean(),
-        "unlabeled bound": unlabeled["elbo"].mean(),
+        "labeled ELBO": labeled["elbo"].mean(),
+        "unlabeled ELBO": unlabeled["elbo"].mean(),
         "log p(x|z)": np.sum(q_y * unlabeled["log_p_x"][0], axis=0).mean(),
         "KL of z": np.sum(q_y * unlabeled["kl_z"], axis=0).mean(),
         "entropy of q(y|x)": unlabeled["entropy"].mean(),
@@ -78,10 +78,15 @@ def train_on_six(x: Array, seed: int, *, as_printed: bool) -> tuple[Model, Curve
     return train_and_watch(title, ref.SIX_X, ref.SIX_Y, x, seed, STEPS, **options)
 
 
-def train_on_random(x: Array, y: Array, n: int, seed: int, *, as_printed: bool = False) -> Curves:
-    """SSLPE on n labels, half from each moon. The rows are in random order, so take the first."""
-    rows = np.concatenate([np.flatnonzero(y == k)[: n // 2] for k in (0, 1)])
-    options = objective_options(n, as_printed) | {"bayesian": False}
+def first_of_each_class(y: Array, n: int) -> Array:
+    """n random rows, half from each moon. The rows are in random order, so take the first."""
+    return np.concatenate([np.flatnonzero(y == k)[: n // 2] for k in (0, 1)])
+
+
+def train_on_random(x: Array, y: Array, n: int, seed: int) -> Curves:
+    """SSLPE on n random labels."""
+    rows = first_of_each_class(y, n)
+    options = objective_options(n, as_printed=False) | {"bayesian": False}
     _, curves = train_and_watch(f"{n} labels", x[rows], y[rows], x, seed, CURVE_STEPS, **options)
     return curves
 
@@ -91,7 +96,7 @@ def draw_terms(printed: Curves, weighted: Curves) -> Figure:
     names = [
         "log p(x|z)",
         "KL of z",
-        "unlabeled bound",
+        "unlabeled ELBO",
         "log p(y|z,x), six labels",
         "entropy of q(y|x)",
         "accuracy of q(y|x), %",
@@ -108,8 +113,8 @@ def draw_terms(printed: Curves, weighted: Curves) -> Figure:
 
 
 def draw_label_counts(curves: dict[int, Curves]) -> Figure:
-    figure = slide("More random labels, measured on rows that training never sees", height=5)
-    names = ["labeled bound", "unlabeled bound", "accuracy of q(y|x), %"]
+    figure = slide("More random labels, measured on held-out points", height=5)
+    names = ["labeled ELBO", "unlabeled ELBO", "accuracy of q(y|x), %"]
     for ax, name in zip(figure.subplots(1, 3), names, strict=True):
         for (n, curve), (color, style) in zip(curves.items(), STYLES, strict=True):
             ax.plot(curve["step"], curve[name], style, c=color, label=f"{n:,} labels")
