@@ -7,7 +7,8 @@ from bssl_kit.oracle import check_torch
 
 # Planted changes that leave a true bound: for a q(z) that cannot narrow, or another Gaussian mean.
 STILL_BOUNDS = [("vae_per_pixel", "sigmoid_twice"), ("m2_conv", "sigmoid_twice")]
-SETTING_FOR = {"decoder_variance": "p_x_var"}
+SETTING_FOR = {name: name for name in ("model", "n_labeled", "n_unlabeled", "weight_prior_std")}
+SETTING_FOR["decoder_variance"] = "p_x_var"
 
 
 def is_still_a_bound(name, bug):

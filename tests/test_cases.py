@@ -138,3 +138,12 @@ def test_a_case_is_made_from_a_users_own_parameters_and_batch():
 def test_a_case_that_cannot_be_made_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         make_case(**options)
+
+
+def test_a_harmless_underflow_does_not_stop_a_case_or_its_check(cases):
+    hard = cases["sslpe_hard_saturated_logits"]
+    given = {key: a for key, a in hard.items() if key.startswith(("param/", "data/", "setting/"))}
+    with np.errstate(all="raise"):
+        case = make_case("sslpe", likelihood=str(hard["setting/likelihood"]), given=given)
+        results = {"value/unlabeled/log_q_y": hard["value/unlabeled/log_q_y"]}
+        assert assert_matches(case, results).verdict == "pass"

@@ -170,10 +170,12 @@ def test_a_declared_term_cancels_up_to_rounding_and_no_further(penalised, dtype)
         verdict(penalty, lambda: model.mu.bias)
 
 
-def test_noise_from_outside_the_call_is_followed_and_tested():
+def test_noise_from_outside_the_call_is_tested_but_not_known_to_be_fresh():
     model = VAE()
     noise = torch.tensor(np.random.default_rng(0).normal(size=(30, 4)), dtype=torch.float32)
-    assert judged(lambda: model.loss(noise=noise), model).verdict == "pass"
+    report = judged(lambda: model.loss(noise=noise), model)
+    assert report.verdict == "inconclusive" and "Draw it inside the function" in str(report)
+    assert judged(lambda: model.loss(noise=noise.normal_().clone()), model).verdict == "pass"
     assert "noise_rescaled" in judged(lambda: model.loss(noise=noise / 10), model).causes
 
 
@@ -186,7 +188,7 @@ def test_a_collapsed_posterior_is_inconclusive():
 
 
 @pytest.mark.parametrize("bayesian", [False, True])
-def test_the_papers_model_is_read_unless_its_weights_are_drawn(bayesian):
+def test_the_papers_model_is_read_with_or_without_bayesian_weights(bayesian):
     torch.manual_seed(0)
     weights = {"n_labeled": 6, "n_unlabeled": 90, "labeled_weight": 2, "alpha": 3, "kl_z_weight": 1}
     settings = SimpleNamespace(likelihood="gaussian", kl="analytic", min_variance=0.1, **weights)
@@ -195,11 +197,10 @@ def test_the_papers_model_is_read_unless_its_weights_are_drawn(bayesian):
     report = report_of(
         lambda: check_torch(lambda: -model(x_l, y, x)["objective"], model, x, labeled=(x_l, y))
     )
-    if bayesian:
-        assert report.verdict == "inconclusive" and "check_outputs" in str(report)
-    else:
-        assert report.verdict == "pass" and "Read as sslpe" in str(report), report
-        assert "Effective alpha: 0.25 x" in str(report)
+    assert report.verdict == "pass", report
+    assert report.lines[0].startswith("Read as sslapd" if bayesian else "Read as sslpe")
+    assert "Effective alpha: 0.25 x" in str(report)
+    assert (f"weight KL counts {1 / 90:.4g} times for each" in str(report)) == bayesian
 
 
 def test_unusable_input_is_refused_by_name():

@@ -41,13 +41,13 @@ def check_torch(
     labeled: tuple[Any, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Watch one call of a PyTorch loss, and say what it computes; raises as check_outputs does.
+    """Watch a PyTorch loss run, and say what it computes; raises as check_outputs does.
 
-    loss      Takes no argument, and returns the scalar that you minimise.
+    loss      Takes no argument, and returns the scalar that you minimise. It may run four times.
     module    The nn.Module that holds every network, or a list of modules. It is left as it was.
     x         The unlabeled rows that the loss is computed on, or None if there are none.
     labeled   The labeled rows and their classes, as integers or one-hot.
-    settings  What you declare, such as {"kl_z_weight": 4} or {"p_x_var": 0.5}.
+    settings  What you declare, such as {"model": "sslpe"} or {"kl_z_weight": 4}.
     """
     try:
         from bssl_kit.oracle.pytorch.judge import judge_call

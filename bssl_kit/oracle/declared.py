@@ -35,10 +35,14 @@ class Declared:
     labeled_weight: float | None = None
     kl_z_weight: float = 1.0
     weight_kl_weight: float | None = None
-    weight_prior_std: float = 1.0
+    weight_prior_std: float | None = None
     n_labeled: float | None = None
     n_unlabeled: float | None = None
     extra: float | None = None
+
+    @property
+    def prior_std(self) -> float:
+        return 1.0 if self.weight_prior_std is None else self.weight_prior_std
 
     def total(self, rows: str) -> float | None:
         return self.n_labeled if rows == "labeled" else self.n_unlabeled
@@ -62,5 +66,5 @@ def read_declared(file: Arrays) -> Declared:
             is_number = a.size == 1 and a.dtype.kind in "biuf" and np.isfinite(a).all()
             require(is_number, f"{key} must be one number, and finite")
     declared = Declared(**{name: a.item() for name, a in under("setting", file).items()})
-    require(declared.weight_prior_std > 0, "setting/weight_prior_std must be positive")
+    require(declared.prior_std > 0, "setting/weight_prior_std must be positive")
     return declared

@@ -28,7 +28,7 @@ class Batch:
 
     @property
     def is_enumerated(self) -> bool:
-        return self.outputs["z"].ndim == 4
+        return "z" in self.outputs and self.outputs["z"].ndim == 4
 
     @cached_property
     def fixed_variance(self) -> float:
@@ -80,13 +80,18 @@ class Record:
     was_watched: bool = False  # True if we, and not the user, said which model this is
 
     @property
+    def bounds(self) -> dict[str, Batch]:
+        """The batches that have a bound. Labeled rows may have only q(y|x)."""
+        return {rows: batch for rows, batch in self.batches.items() if "z" in batch.outputs}
+
+    @property
     def likelihood(self) -> str:
         is_bernoulli = any("p_x_logits" in batch.outputs for batch in self.batches.values())
         return "bernoulli" if is_bernoulli else "gaussian"
 
     @property
     def has_several_draws(self) -> bool:
-        return any(len(batch.outputs["z"]) > 1 for batch in self.batches.values())
+        return any(len(batch.outputs["z"]) > 1 for batch in self.bounds.values())
 
     def sizes(self, rows: str) -> Sizes:
         """For WEIGHTS, the sizes are the last batch's."""
@@ -95,13 +100,14 @@ class Record:
             return Sizes(n_weights=n_weights)
         rows = list(self.batches)[-1] if rows == WEIGHTS else rows
         batch, declared = self.batches[rows], self.declared
+        z = self.bounds.get(rows, self.batches.get("unlabeled", batch)).outputs["z"]
         labeled_weight = 1 if declared.labeled_weight is None else declared.labeled_weight
         all_rows = labeled_weight * (declared.n_labeled or 0) + (declared.n_unlabeled or 0)
         return Sizes(
             features=batch.x.shape[1],
             classes=batch.y_one_hot.shape[-1],
-            latent=batch.outputs["z"].shape[-1],
-            samples=len(batch.outputs["z"]),
+            latent=z.shape[-1],
+            samples=len(z),
             rows=len(batch.x),
             total=int(declared.total(rows) or len(batch.x)),
             all_rows=all_rows or 1,

@@ -194,7 +194,7 @@ def check_draws(
 
 
 def warn_of_positive_log_variances(report: Report, record: Record) -> None:
-    for rows, batch in record.batches.items():
+    for rows, batch in record.bounds.items():
         if np.all(batch.outputs["q_z_log_var"] > 0):
             report.lines.append(
                 f"Warning: every {rows} log-variance is positive. Is a softplus or ReLU on it"

@@ -1,4 +1,4 @@
-"""Tiny VAEs and semi-supervised M2 models, each written in a different personal style.
+"""Tiny VAEs, M2s and SSLAPDs, each written in a different personal style.
 
 ``Style()`` is right, and ``Style(bug=name)`` makes one of the mistakes in ``Style.bugs``.
 ``style.loss(*style.batch())`` is the scalar that training minimises.
@@ -6,8 +6,9 @@
 
 from .beyond import BEYOND
 from .m2s import M2S
+from .sslapds import SSLAPDS
 from .vaes import VAES
 
-STYLES = {**VAES, **M2S}
+STYLES = {**VAES, **M2S, **SSLAPDS}
 
 __all__ = ["BEYOND", "STYLES"]

@@ -30,7 +30,7 @@ class Claim:
 
 def bound(record: Record, rows: str, weight: float = 1, *, entropy: bool = True) -> Weights:
     """The weights of one batch's bound, as a loss."""
-    if rows not in record.batches:
+    if rows not in record.bounds:
         return {}
     weights = {"log_p_x": 1.0, "kl_z": record.declared.kl_z_weight}
     if record.model != "vae":
@@ -64,7 +64,8 @@ def loss_weights(record: Record, name: str) -> Weights:
         return {CLASSIFICATION: n["labeled"]}
     if name == "weight_kl":
         return {WEIGHT_KL: 1}
-    return total(record, n["labeled"], n["unlabeled"], n["labeled"], declared.weight_kl_weight or 0)
+    kl_w = 1 if declared.weight_kl_weight is None else declared.weight_kl_weight
+    return total(record, n["labeled"], n["unlabeled"], n["labeled"], kl_w)
 
 
 def value_claims(record: Record, rows: str) -> dict[str, tuple[Weights, str, int]]:
@@ -88,7 +89,7 @@ def value_claims(record: Record, rows: str) -> dict[str, tuple[Weights, str, int
 def possible_claims(record: Record) -> dict[str, tuple[Weights, str, int]]:
     declared = record.declared
     claims: dict[str, tuple[Weights, str, int]] = {}
-    for rows in record.batches:
+    for rows in record.bounds:
         claims |= value_claims(record, rows)
     claims["value/weight_kl"] = ({WEIGHT_KL: 1} if record.posterior else {}), "mean", 1
     objective = total(record, declared.n_labeled or 0, declared.n_unlabeled or 0, 1, 1)
@@ -113,6 +114,8 @@ def claims_of(record: Record) -> list[Claim]:
             claim = replace(claim, value=sign * (value - (record.declared.extra or 0)))
             if CLASSIFICATION in weights and record.declared.alpha is None:
                 claim = replace(claim, free=(CLASSIFICATION,))
+        if key == TOTALS[0] and WEIGHT_KL in weights and record.declared.weight_kl_weight is None:
+            claim = replace(claim, free=(*claim.free, WEIGHT_KL))
         if not record.knows_variance:
             errors = [term for term in weights if term.name == "log_p_x"]
             claim = replace(claim, free=(*claim.free, *errors))

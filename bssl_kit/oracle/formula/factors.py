@@ -101,7 +101,7 @@ def read_weights(fit: Fit, claim: Claim, record: Record) -> Weighting:
             weighting.departures += departures
             weighting.cost += cost
 
-    rest = []
+    rest, as_written = [], []
     labeled_weight_is_free = claim.key == TOTALS[0] and record.declared.labeled_weight is None
     if len(weighting.scales) == 2 and not labeled_weight_is_free:
         factor = weighting.scales["labeled"] / weighting.scale
@@ -110,6 +110,8 @@ def read_weights(fit: Fit, claim: Claim, record: Record) -> Weighting:
         factor, error = ratio / weighting.scale, errors[term] / weighting.scale
         if term in claim.free:  # any positive weight will do
             rest += departures_of(term, -1 if ratio < 0 else 1, 0, record)
+        elif term == WEIGHT_KL and record.was_watched and abs(ratio - 1) <= errors[term] + SAME:
+            as_written.append(term)  # declared as its coefficient, whatever the bounds' are
         elif term in (CLASSIFICATION, WEIGHT_KL) or not claim.is_scalable:
             rest += departures_of(term, factor, error, record)
     weighting.departures += rest
@@ -118,6 +120,10 @@ def read_weights(fit: Fit, claim: Claim, record: Record) -> Weighting:
     for term, weight in claim.weights.items():
         scale = weighting.scales.get(term.rows, weighting.scale)
         declared = weight * (weighting.scale if term == CLASSIFICATION else scale)
-        is_as_declared = term not in (*claim.free, *(d.term for d in weighting.departures))
+        is_as_declared = term not in (
+            *claim.free,
+            *as_written,
+            *(d.term for d in weighting.departures),
+        )
         weighting.weights[term] = declared if is_as_declared else fit.weights.get(term, declared)
     return weighting

@@ -22,7 +22,7 @@ from bssl_kit.oracle.formula.terms import (
 )
 from bssl_kit.oracle.mistakes.classes import q_y_detached
 from bssl_kit.oracle.mistakes.entry import EPSILON
-from bssl_kit.oracle.record import WEIGHTS, Record, of_each
+from bssl_kit.oracle.record import WEIGHTS, Record, View, of_each
 from bssl_ref import Array
 
 NETWORKS = ("p_x", "q_z", "p_y", "q_y", WEIGHTS)
@@ -82,6 +82,12 @@ def less(arrays: list[Array], weights: Weights, columns: dict[Term, list[Array]]
     return arrays
 
 
+def allowance(view: View, sizes: Array, precision: str) -> Array:
+    """The residual that each of a view's gradients may have, given the sizes of its parts."""
+    allowed = TOLERANCE[precision] * (sizes + SHARED * np.linalg.norm(sizes)) + NEVER_ZERO
+    return allowed + [gradient.rounding for gradient in view.gradients]
+
+
 def solve(
     reference: ReferenceTerms, claim: Claim, network: str, reading: Reading, so_far: Fit
 ) -> Fit:
@@ -100,8 +106,7 @@ def solve(
     observed = [claim.sign * gradient.value for gradient in view.gradients]
     targets = less(observed, known, columns)
     sizes = norms(observed) + sum(abs(weight) * lengths[term] for term, weight in known.items())
-    allowed = TOLERANCE[precision] * (sizes + SHARED * np.linalg.norm(sizes)) + NEVER_ZERO
-    allowed += [gradient.rounding for gradient in view.gradients]
+    allowed = allowance(view, sizes, precision)
     weights, _ = least_squares([columns[term] for term in unknown], targets, allowed)
     found = dict(zip(unknown, weights, strict=True))
 
@@ -148,11 +153,11 @@ def variations(
         forms = [m for m in forms_for(slot, record) if m.kind != EPSILON and batches]
         return [reading.making(m, batches, *slots or [slot]) for m in forms]
 
-    def epsilons(slot: str) -> Iterator[list[Reading]]:
+    def epsilons(slot: str, batches: list[str] = everywhere) -> Iterator[list[Reading]]:
         if nearly and not any(slot == place for _, place in reading.mistakes):
             for mistake in forms_for(slot, record):
                 if mistake.kind == EPSILON:
-                    yield [reading.making(mistake, everywhere, slot)]
+                    yield [reading.making(mistake, batches, slot)]
 
     def importance() -> Iterator[list[Reading]]:
         for batches in every_scope:
@@ -204,7 +209,9 @@ def variations(
     else:
         if of_each(record.posterior, "draw"):
             yield [reading.with_kl([WEIGHTS], sampled=True)]
+            other_views += [other.with_kl([WEIGHTS], sampled=True) for other in other_views]
         yield other_views + wrong_forms("weight_kl", [WEIGHTS])
+        yield from epsilons("weight_kl", [WEIGHTS])
 
 
 def fit_network(reference: ReferenceTerms, claim: Claim, network: str, so_far: Fit) -> list[Fit]:

@@ -9,6 +9,7 @@ from bssl_kit.oracle.formula import wording
 from bssl_kit.oracle.formula.claims import Claim
 from bssl_kit.oracle.formula.factors import SAME, Weighting, departures_of, read_weights
 from bssl_kit.oracle.formula.fitting import Fit, first_wrong_gradient, fit_gradients
+from bssl_kit.oracle.formula.kl_parts import judge_kl_parts
 from bssl_kit.oracle.formula.searching import Found, Search
 from bssl_kit.oracle.formula.terms import CLASSIFICATION, NETWORK_OF, Reading, Term
 from bssl_kit.oracle.formula.values import (
@@ -34,7 +35,7 @@ EXPECTED_AT = {
         "q(y|x)",
         "the expected bound, the entropy and the alpha term, with p(y) uniform or as in p_y_probs",
     ),
-    WEIGHTS: ("the weights", "the KL from their prior, whose scale is setting/weight_prior_std"),
+    WEIGHTS: ("the weights", "the KL from their prior, a Gaussian of scale weight_prior_std"),
 }
 
 
@@ -46,12 +47,15 @@ def value_is_right(findings: Findings, claim: Claim) -> bool:
     return agrees(claim.value, *expected(findings.reference, claim))
 
 
-def fail_at(findings: Findings, claim: Claim, network: str, text: str) -> None:
-    """Fail under the result's key if its value is wrong too, and otherwise under a gradient's."""
-    key = claim.key
+def key_at(findings: Findings, claim: Claim, network: str) -> str:
+    """The result's key if its value is wrong too, and otherwise a gradient's."""
     if not findings.record.was_watched and value_is_right(findings, claim):
-        key = first_wrong_gradient(findings.reference, claim, network)
-    fail(findings.report, key, text)
+        return first_wrong_gradient(findings.reference, claim, network)
+    return claim.key
+
+
+def fail_at(findings: Findings, claim: Claim, network: str, text: str) -> None:
+    fail(findings.report, key_at(findings, claim, network), text)
 
 
 def in_the_right_sign(findings: Findings, claim: Claim, fits: list[Fit]) -> tuple[Claim, list[Fit]]:
@@ -59,9 +63,9 @@ def in_the_right_sign(findings: Findings, claim: Claim, fits: list[Fit]) -> tupl
     weights = fits[0].weights
     if len(weights) < 2 or any(weight * claim.weights[t] >= 0 for t, weight in weights.items()):
         return claim, fits
-    if findings.record.declared.sign or not findings.record.was_watched:
-        fail_at(findings, claim, fits[0].network, "has the wrong sign.")
-    blame(findings.report, objective_negated, "This is the bound itself: maximise it.")
+    fail_at(findings, claim, fits[0].network, "has the wrong sign.")
+    other = "loss" if findings.record.declared.sign == "elbo" else "elbo"
+    blame(findings.report, objective_negated, f"Or declare its sign as {other}.")
     flipped = [replace(fit, weights={t: -w for t, w in fit.weights.items()}) for fit in fits]
     return replace(claim, value=-claim.value, sign=-claim.sign), flipped
 
@@ -78,7 +82,8 @@ def report_unreadable(findings: Findings, claim: Claim, network: str) -> None:
     place, term = EXPECTED_AT[network]
     text = f"The gradient at {place} is not that of {term}, nor of a known mistake in it."
     if record.was_watched:
-        doubt(report, f"{text} If that is your model, this term is wrong; if not, it is beyond us.")
+        findings.unreadable = network
+        doubt(report, text)
     elif record.declared.extra is not None:
         doubt(report, f"{text} Take the gradients without your extra term.")
     else:
@@ -147,7 +152,9 @@ def judge_gradients(findings: Findings, claim: Claim, start: Reading) -> None:
         if is_wrong and fit.weights:
             fail(findings.report, claim.key, "is not the bound.")
             findings.say.fitted(weighting, [fit.reading])
-        report_unreadable(findings, claim, fit.network)
+        is_kl, key = fit.network in ("q_z", WEIGHTS), key_at(findings, claim, fit.network)
+        if not (is_kl and judge_kl_parts(findings, claim, fit, key)):
+            report_unreadable(findings, claim, fit.network)
         return
 
     unread = [term for term in claim.weights if term not in fit.weights and claim.weights[term]]

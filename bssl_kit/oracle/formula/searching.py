@@ -7,7 +7,7 @@ taken, unless chance would explain it as well, and any other that fits is report
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations, product
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ MAX_CHANCE = 0.05  # that some candidate as simple fits this well by luck
 MAX_FACTORS = 3
 HARMLESS_COST = 0.2  # a mistake costs 1
 ONE_BATCH_COST = 0.05
-ONLY_IN_GRADIENTS = (q_y_detached, kl_path_derivative)
+ONLY_IN_GRADIENTS = (q_y_detached.name, kl_path_derivative.name)
 EXACTLY, NORMALISED = 1e-13, 1e-4
 
 
@@ -100,6 +100,8 @@ def right_forms(record: Record, claim: Claim, start: Reading) -> list[Reading]:
         readings = [sampled, start] if record.declared.kl == "sampled" else [start, sampled]
         if len(claim.weights) > 1 and all(record.sizes(rows).samples > 1 for rows in batches):
             readings.append(start.with_importance(batches))
+    if start.importance:
+        readings.append(replace(start, is_surrogate=True))
     has_draws = bool(of_each(record.posterior, "draw"))
     if WEIGHT_KL in claim.weights and has_draws and (is_open or WEIGHTS not in record.views):
         readings += [reading.with_kl([WEIGHTS], sampled=True) for reading in readings]
@@ -144,7 +146,7 @@ def wrong_forms(
         batches = list(dict.fromkeys(term.rows for term in terms))
         every_scope = [batches] + ([[rows] for rows in batches] if len(batches) > 1 else [])
         for mistake, scope in product(forms_for(slot, record), every_scope):
-            if mistake.kind == EPSILON or mistake in ONLY_IN_GRADIENTS:
+            if mistake.kind == EPSILON or mistake.name in ONLY_IN_GRADIENTS:
                 continue
             reading = right.making(mistake, scope, *(CLASS_SLOTS if slot == "classes" else [slot]))
             if reading.sampled != right.sampled:

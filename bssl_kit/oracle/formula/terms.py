@@ -86,6 +86,7 @@ class Reading:
     mistakes: dict[tuple[str, str], Mistake] = field(default_factory=dict)  # by batch and slot
     views: dict[str, View] = field(default_factory=dict)  # by network, where it is not the first
     inside: dict[str, float] = field(default_factory=dict)  # factors in the importance weights
+    is_surrogate: bool = False  # the value is the weighted mean that has that bound's gradient
 
     def scaling(self, name: str, factor: float) -> Reading:
         return replace(self, inside={name: factor})
@@ -183,7 +184,7 @@ class ReferenceTerms:
         key = term, reading.mistakes.get(term), is_sampled, view
         if key not in self.parts:
             if term == WEIGHT_KL:
-                outputs = self.record.posterior
+                outputs = self.record.posterior | (view.outputs().get(WEIGHTS, {}) if view else {})
             else:
                 outputs = self.record.batches[term.rows].outputs
                 outputs = outputs | (view.outputs().get(term.rows, {}) if view else {})
@@ -208,10 +209,13 @@ class ReferenceTerms:
         return reading.function(rows, "kl_z", ref.analytic_kl)(*q_z)
 
     def weight_kl(self, rows: str, reading: Reading, posterior: Terms) -> Array:
-        unit = self.record.declared.weight_prior_std
+        unit = self.record.declared.prior_std
         if rows in reading.sampled:
-            flat = [ref.flatten(of_each(posterior, name)) for name in ("draw", "mean", "log_var")]
-            return reading.function(rows, "weight_kl", sampled_weight_kl)(*flat, unit)
+            mean, log_var = (ref.flatten(of_each(posterior, name)) for name in ("mean", "log_var"))
+            arrays = zip(of_each(posterior, "draw"), of_each(posterior, "mean"), strict=True)
+            draws = anp.concatenate([anp.reshape(d, (-1, m.size)) for d, m in arrays], axis=1)
+            estimate = reading.function(rows, "weight_kl", sampled_weight_kl)
+            return anp.mean(anp.array([estimate(draw, mean, log_var, unit) for draw in draws]))
         means = [mean / unit for mean in of_each(posterior, "mean")]  # in the prior's units
         log_vars = [log_var - 2 * np.log(unit) for log_var in of_each(posterior, "log_var")]
         return reading.function(rows, "weight_kl", ref.weight_kl)(means, log_vars)
@@ -236,7 +240,7 @@ class ReferenceTerms:
         log_total = np.logaddexp.reduce(log_weights, axis=0)
         shares = np.exp(log_weights - log_total)
         weighted = anp.sum(shares * per_draw, axis=0)
-        if term.name != "kl_z" or beta == 0:
+        if term.name != "kl_z" or beta == 0 or reading.is_surrogate:
             return weighted
         remainder = log_total - np.log(len(shares)) - np.sum(shares * log_weights, axis=0)
         return weighted - remainder / beta
@@ -329,6 +333,8 @@ class ReferenceTerms:
         if network == "q_z" and term.rows in reading.sampled:
             narrowness = (1 + outputs["q_z_mean"] ** 2) * np.exp(-outputs["q_z_log_var"])
             size *= 1 + np.sqrt(np.mean(narrowness))
+        if network == WEIGHTS and term.rows in reading.sampled:
+            size += np.linalg.norm(np.exp(-ref.flatten(of_each(outputs, "log_var")) / 2))
         return float(size)
 
     def value_rounding(self, term: Term, reading: Reading) -> Array:
@@ -344,7 +350,7 @@ class ReferenceTerms:
     def padding_reach(self) -> float:
         """The most that padding a Bernoulli's probabilities moves a row, per unit of padding."""
         reach = 0.0
-        for batch in self.record.batches.values():
+        for batch in self.record.bounds.values():
             odds = np.exp(batch.outputs["p_x_logits"])
             reach = max(reach, np.max(np.sum(1 + batch.x / odds + (1 - batch.x) * odds, axis=-1)))
         return reach

@@ -41,6 +41,7 @@ class Findings:
         self.kl_forms: set[str] = set()
         self.weights: dict[str, Weights] = {}  # by key, where they were found
         self.explains_value = False  # of the result that has gradients, constants and all
+        self.unreadable: str | None = None  # the network whose gradient no formula gives
         self.drops_normaliser = False
         self.summary: list[str] = []  # the report's last lines, after every verdict
 
@@ -132,7 +133,7 @@ def regress(findings: Findings, claim: Claim) -> bool:
 def implied(reference: ReferenceTerms, claim: Claim, weights: Weights, start: Reading) -> list[str]:
     """The alpha, or the decoder's variance, that gives the value if all else is right."""
     record, lines = reference.record, []
-    if len({term.name for term in claim.free}) > 1:
+    if len({term.name for term in claim.free}) > 1 or WEIGHT_KL in claim.free:
         return []
     for reading in right_forms(record, claim, start):
         values = {term: weight * reference.value(term, reading) for term, weight in weights.items()}
@@ -151,7 +152,9 @@ def implied(reference: ReferenceTerms, claim: Claim, weights: Weights, start: Re
 
 
 def ask_for_free_weight(findings: Findings, claim: Claim, weights: Weights, start: Reading) -> None:
-    needed = "setting/alpha" if CLASSIFICATION in claim.free else "the decoder's variance, p_x_var"
+    needed = "the decoder's variance, p_x_var"
+    if CLASSIFICATION in claim.free or WEIGHT_KL in claim.free:
+        needed = "setting/alpha" if CLASSIFICATION in claim.free else "setting/weight_kl_weight"
     doubt(findings.report, f"A weight fitted to a value would hide any mistake: declare {needed}.")
     findings.report.lines += implied(findings.reference, claim, weights, start)
 

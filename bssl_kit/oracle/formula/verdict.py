@@ -9,14 +9,16 @@ import numpy as np
 from bssl_kit.oracle.formula import wording
 from bssl_kit.oracle.formula.claims import TOTALS, Claim, claims_of
 from bssl_kit.oracle.formula.gradients import judge_gradients
-from bssl_kit.oracle.formula.terms import Reading, ReferenceTerms, Term
+from bssl_kit.oracle.formula.terms import WEIGHT_KL, Reading, ReferenceTerms, Term
 from bssl_kit.oracle.formula.values import Findings, judge_value
 from bssl_kit.oracle.mistakes.draws import noise_rescaled
 from bssl_kit.oracle.mistakes.kl import kl_other_form
+from bssl_kit.oracle.mistakes.weights import weight_kl_miscounted
 from bssl_kit.oracle.record import Record
-from bssl_kit.oracle.report import blame, doubt, some
+from bssl_kit.oracle.report import blame, doubt, fail, some
 
 COLLAPSED = 1e-3  # nats: below this mean KL, no weight or form of it can be told from another
+ONCE = 0.02  # how near 1 the count of the weight KL must be
 
 
 def judge_claim(findings: Findings, claim: Claim, start: Reading) -> None:
@@ -48,12 +50,30 @@ def doubt_what_cannot_show(findings: Findings, terms: list[Term]) -> None:
         if not rival.places <= findings.cleared and not findings.fitted.issuperset(rival.terms)
     ]
     if hidden and report.verdict != "fail":
+        more = "" if findings.record.was_watched else " Or supply per-row values or gradients."
         doubt(
             report,
             "The values match, but so would these mistakes on this batch:"
-            f" {some(list(dict.fromkeys(hidden)))}. Try another batch or stage of training,"
-            " float64, or supply per-row values or gradients.",
+            f" {some(list(dict.fromkeys(hidden)))}. Try another batch or stage of training, or"
+            f" float64.{more}",
         )
+
+
+def judge_weight_kl_count(findings: Findings) -> None:
+    """Labeled rows are often made to count more, so the data set's size is taken in three ways:
+    its unlabeled rows; all its rows; and all of them, shared between the two batches' bounds."""
+    record, weights = findings.record, findings.weights.get(TOTALS[0], {})
+    if not record.was_watched or weights.get(WEIGHT_KL, 0) <= 0:
+        return
+    bounds = wording.bound_weights(weights, record)
+    if not bounds or not (n_rows := record.declared.total(rows := list(bounds)[-1])):
+        return
+    n_all = (record.declared.n_labeled or 0) + (record.declared.n_unlabeled or 0)
+    sizes = np.array([n_rows / bounds[rows], n_all / bounds[rows], n_all / sum(bounds.values())])
+    counts = weights[WEIGHT_KL] * sizes
+    if np.all(np.abs(counts - 1) > ONCE):
+        fail(findings.report, TOTALS[0], "does not count the weight KL once.")
+        blame(findings.report, weight_kl_miscounted, f"It counts {counts[0]:.4g} times.")
 
 
 def describe(findings: Findings, terms: list[Term]) -> None:
@@ -79,6 +99,7 @@ def judge_from(reference: ReferenceTerms, start: Reading) -> Findings:
     terms = dict.fromkeys(term for claim in claims for term in claim.weights)
     shown = [term for term in terms if term.name in wording.DEFINITIONS]
     doubt_what_cannot_show(findings, shown)
+    judge_weight_kl_count(findings)
     describe(findings, shown)
     return findings
 
@@ -104,7 +125,7 @@ def implied_variance(findings: Findings) -> float | None:
     """The decoder's variance under which the gradients' weights are a true bound's."""
     record = findings.record
     weights, beta = findings.weights.get(str(record.differentiated)), record.declared.kl_z_weight
-    for rows in record.batches:
+    for rows in record.bounds:
         squares, kl = Term(rows, "log_p_x"), Term(rows, "kl_z")
         if weights and beta and findings.fitted >= {squares, kl}:
             return weights[kl] / beta / weights[squares]
@@ -112,8 +133,8 @@ def implied_variance(findings: Findings) -> float | None:
 
 
 def with_variance(record: Record, variance: float) -> Record:
-    batches = {}
-    for rows, batch in record.batches.items():
+    batches = dict(record.batches)
+    for rows, batch in record.bounds.items():
         log_var = np.full(batch.outputs["p_x_mean"].shape, np.log(variance))
         batches[rows] = replace(batch, outputs=batch.outputs | {"p_x_log_var": log_var})
     return replace(record, batches=batches, knows_variance=True)

@@ -85,17 +85,21 @@ def forms_used(reading: Reading, record: Record) -> list[str]:
     return lines
 
 
-def data_set_hints(weights: Weights, record: Record) -> list[str]:
-    """What the weights amount to in Eq. 9 and 16."""
-    declared, lines = record.declared, []
+def bound_weights(weights: Weights, record: Record) -> dict[str, float]:
+    """The weight on each batch's mean bound, where it is positive."""
     bounds = {}
-    for rows in record.batches:
+    for rows in record.bounds:
         if record.knows_variance:
             bounds[rows] = weights[Term(rows, "log_p_x")]
         else:
-            bounds[rows] = weights[Term(rows, "kl_z")] / (declared.kl_z_weight or np.nan)
-    bounds = {rows: weight for rows, weight in bounds.items() if weight > 0}
+            bounds[rows] = weights[Term(rows, "kl_z")] / (record.declared.kl_z_weight or np.nan)
+    return {rows: weight for rows, weight in bounds.items() if weight > 0}
 
+
+def data_set_hints(weights: Weights, record: Record) -> list[str]:
+    """What the weights amount to in Eq. 9 and 16."""
+    declared, lines = record.declared, []
+    bounds = bound_weights(weights, record)
     if CLASSIFICATION in weights and "labeled" in bounds:
         lines.append(
             f"Effective alpha: {weights[CLASSIFICATION] / bounds['labeled']:.4g} x n_labeled,"

@@ -13,9 +13,21 @@ from bssl_kit.oracle.mistakes import (
     particles,
     prediction,
     weights,
+    wiring,
 )
 from bssl_kit.oracle.mistakes.entry import MISTAKES as MISTAKES
 
 __all__: list[str] = []
 
-SUBJECTS = [networks, draws, likelihoods, kl, classes, weights, objective, prediction, particles]
+SUBJECTS = [
+    wiring,
+    networks,
+    draws,
+    likelihoods,
+    kl,
+    classes,
+    weights,
+    objective,
+    prediction,
+    particles,
+]

@@ -8,10 +8,9 @@ from bssl_kit.oracle.mistakes.entry import CONSTANT, CONVENTION, EPSILON, MISTAK
 INTRODUCTION = """\
 # Mistakes that the oracle names
 
-A report lists these names in `causes` when the reference, changed in that way, gives your numbers.
-Entries marked C are conventions, K harmless constants, and E an epsilon or clamp: none of those
-needs fixing for training to work. The rest are mistakes. Where nothing here fits, the report still
-shows the weight on each term, or says which term it cannot read.
+A report lists these names in `causes`, and prints each one's fix. C marks a convention, K a
+harmless constant, and E an epsilon or clamp: none of those hinders training. The rest are mistakes.
+Where nothing here fits, the report still shows each term's weight, or says which it cannot read.
 
 `python -m bssl_kit.oracle.mistakes` prints this page from
 [the catalogue](../bssl_kit/oracle/mistakes).
@@ -19,18 +18,21 @@ shows the weight on each term, or says which term it cannot read.
 MARKS = {MISTAKE: "", CONVENTION: " (C)", CONSTANT: " (K)", EPSILON: " (E)"}
 
 
-def table_row(*cells: str) -> str:
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+def entry(name: str) -> str:
+    """Several entries may share a name, as ways to make one mistake."""
+    ways = [mistake for mistake in MISTAKES if mistake.name == name]
+    symptoms = "; or ".join(dict.fromkeys(mistake.symptom for mistake in ways))
+    return f"- `{name}`{MARKS[ways[0].kind]}: {symptoms}."
 
 
 def page() -> str:
     lines = [INTRODUCTION]
+    listed: set[str] = set()
     for subject in SUBJECTS:
+        names = [m.name for m in MISTAKES if m.subject == subject.__name__ and m.name not in listed]
+        listed.update(names)
         title = str(subject.__doc__).removesuffix(".")
-        entries = [m for m in MISTAKES if m.subject == subject.__name__]
-        rows = [table_row(f"`{m.name}`{MARKS[m.kind]}", m.symptom, m.fix) for m in entries]
-        lines += [f"## {title}\n", "| Name | Symptom | Fix |", "|---|---|---|"]
-        lines += [*dict.fromkeys(rows), ""]  # each epsilon has an entry, and they read alike
+        lines += [f"## {title}\n", *map(entry, dict.fromkeys(names)), ""]
     return "\n".join(lines)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import autograd.numpy as np
 from autograd.tracer import getval
@@ -71,6 +72,11 @@ def kl_weight_undeclared() -> None:
     """the KL of z has a weight, beta, that was not declared."""
 
 
+@noticed(fix=FIX)
+def kl_coefficient() -> None:
+    """one part of the closed-form KL has a wrong coefficient."""
+
+
 @shifts("kl_z", fix="add it to compare bounds; gradients are right")
 def kl_constant(sizes: Sizes) -> float:
     """kl_z lacks its -Z/2."""
@@ -124,10 +130,27 @@ def variance_epsilon(mean: Array, log_var: Array, *, epsilon: float) -> Array:
     return ref.analytic_kl(mean, log_var) - np.sum(padding, axis=-1) / 2
 
 
-@replaces(ref.sampled_kl, kind=CONVENTION, fix="none: it is unbiased (Roeder et al., 2017)")
+UNBIASED: dict[str, Any] = {
+    "name": "kl_path_derivative",
+    "symptom": "the sampled KL holds q's mean or scale still inside log q",
+    "kind": CONVENTION,
+    "fix": "none: it is unbiased (Roeder et al., 2017)",
+}
+
+
+@replaces(ref.sampled_kl, **UNBIASED)
 def kl_path_derivative(z: Array, mean: Array, log_var: Array) -> Array:
-    """the sampled KL holds q's mean and scale still inside log q."""
     return ref.sampled_kl(z, getval(mean), getval(log_var))
+
+
+@replaces(ref.sampled_kl, **UNBIASED)
+def kl_path_derivative_of_mean(z: Array, mean: Array, log_var: Array) -> Array:
+    return ref.sampled_kl(z, getval(mean), log_var)
+
+
+@replaces(ref.sampled_kl, **UNBIASED)
+def kl_path_derivative_of_scale(z: Array, mean: Array, log_var: Array) -> Array:
+    return ref.sampled_kl(z, mean, getval(log_var))
 
 
 @replaces(ref.labeled_elbo, kind=CONVENTION, fix="both are right; use the case for your form")

@@ -9,6 +9,7 @@ import autograd.numpy as np
 import bssl_ref as ref
 from bssl_kit.oracle.mistakes.entry import (
     Sizes,
+    noticed,
     replaces,
     replaces_with_each_epsilon,
     scales,
@@ -125,6 +126,16 @@ def fixed_variance_unused(sizes: Sizes) -> float:
 def sigmoid_twice(outputs: Terms, x: Array, settings: Settings) -> Array:
     """probabilities go to a Bernoulli that expects logits."""
     return ref.bernoulli_log_density(x, sigmoid(outputs["p_x_logits"]))
+
+
+@noticed(likelihood="bernoulli", fix="pass the decoder's output first")
+def cross_entropy_swapped() -> None:
+    """the cross-entropy's two arguments are swapped."""
+
+
+@noticed(likelihood="bernoulli", fix="scale x to [0, 1], or use a Gaussian")
+def bernoulli_out_of_range() -> None:
+    """a Bernoulli is given an x outside [0, 1]."""
 
 
 @replaces_with_each_epsilon(ref.log_likelihood, likelihood="bernoulli", **PADDED)

@@ -10,6 +10,7 @@ import bssl_ref as ref
 from bssl_kit.oracle.mistakes.entry import (
     BAYESIAN,
     Sizes,
+    noticed,
     replaces,
     replaces_with_each_epsilon,
     scales,
@@ -79,6 +80,16 @@ def weight_kl_std_as_variance(means: Network, log_vars: Network) -> Any:
 def weight_kl_reversed(means: Network, log_vars: Network) -> Any:
     """the weight KL is KL(p || q)."""
     return kl_reversed.replacement(ref.flatten(means), ref.flatten(log_vars))
+
+
+@noticed(models=BAYESIAN, fix="accumulate over layers")
+def weight_kl_incomplete() -> None:
+    """some drawn weights have no KL."""
+
+
+@noticed(**ONCE)
+def weight_kl_miscounted() -> None:
+    """the weight KL does not count once over the declared rows."""
 
 
 @shifts("weight_kl", models=BAYESIAN, fix="add it to compare bounds; gradients are right")

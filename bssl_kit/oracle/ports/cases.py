@@ -93,6 +93,7 @@ def closest_threshold(case: Arrays) -> tuple[float, int]:
     return min((g.min(initial=1) for g in gaps), default=1), sum(map(len, gaps))
 
 
+@np.errstate(under="ignore")
 def make_case(
     model: str = "sslapd",
     *,
@@ -206,6 +207,7 @@ def mixture_case(rng: Any, spread: float) -> Arrays:
     return case | evaluate.evaluate(case)
 
 
+@np.errstate(under="ignore")
 def standard_cases() -> dict[str, Arrays]:
     """The cases that `bssl-ref cases` writes, by name."""
     cases = {

@@ -83,6 +83,7 @@ def pool(runs: list[Arrays], gibbs_steps: int) -> Arrays:
     return pooled | ({"gibbs/predictive": np.mean(laws[1:], axis=0)} if gibbs_steps else {})
 
 
+@np.errstate(under="ignore")
 def exact_values(case: Arrays, rng: Any) -> Arrays:
     """The exact/ and exact_error/ keys of a case."""
     ref.require(case["model"] != "vae", "exact values need a model with classes")

@@ -1,15 +1,23 @@
 """check_torch. Only this package imports PyTorch, and it computes no term of a bound.
 
-arguments.py  what the user gave and declared
-calling.py    call the loss, and leave the model as it was
-watching.py   follow one call of the loss, marking what each tensor was computed from
-rows.py       which row, class and draw of z each decoded row belongs to
-locating.py   the parts of the model; classifier.py and gaussians.py help
-layout.py     their outputs and gradients, as the reference holds them
-judge.py      the verdict; noise.py, that on the noise
+Watch one call:
+  arguments.py, data.py   what the user gave
+  calling.py              call the loss, and leave the model as it was
+  watching.py, marks.py   mark each tensor with the layers and draws that it came from
+  operations.py, tags.py  tag each entry with its row, class and draw; inputs.py starts them
+Read it:
+  locating.py             the parts of the model; scope.py refuses what is not one of ours
+  wiring.py, links.py     establish each link; rows.py and classifier.py sort the rows
+  layout.py               outputs and gradients as the reference holds them, with the means and
+                          scales of gaussians.py and weights.py
+Judge it:
+  reading.py              the verdict on one call, with noise.py and explaining.py
+  judge.py, replays.py    further calls, for what one cannot show
 """
 
 from bssl_kit.oracle.mistakes.entry import Mistake
+
+KEY = "loss/total"
 
 
 class CannotFollow(Exception):

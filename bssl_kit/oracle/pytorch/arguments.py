@@ -9,14 +9,29 @@ import numpy as np
 
 import bssl_ref as ref
 from bssl_kit.archive import as_array, as_arrays
-from bssl_kit.oracle.declared import SCALES, SUM_TOLERANCE, Declared, as_log_var, read_declared
+from bssl_kit.oracle.declared import (
+    CHOICES,
+    SCALES,
+    SUM_TOLERANCE,
+    Declared,
+    as_log_var,
+    read_declared,
+)
 from bssl_kit.oracle.keys import require_known
-from bssl_kit.oracle.pytorch.rows import Data
+from bssl_kit.oracle.pytorch.data import Data
 from bssl_ref import Array, require
 
 VARIANCES = {f"p_x_{scale}": scale for scale in SCALES}
 SETTINGS = ["sign", "kl", "alpha", "labeled_weight", "kl_z_weight", "n_labeled", "n_unlabeled"]
-SETTINGS += ["reduction", "extra", "p_y_probs", *VARIANCES]
+SETTINGS += [
+    "model",
+    "weight_kl_weight",
+    "weight_prior_std",
+    "reduction",
+    "extra",
+    "p_y_probs",
+    *VARIANCES,
+]
 
 
 def flat_rows(name: str, x: Any) -> Array:
@@ -49,6 +64,7 @@ class Given(NamedTuple):
     """check_torch's settings."""
 
     declared: Declared
+    model: str | None
     extra: Any  # a number, or a function that returns a tensor
     decoder_log_var: Array | None
     class_prior: Array | None
@@ -57,6 +73,8 @@ class Given(NamedTuple):
 def read_settings(settings: Mapping[str, Any], n_features: int) -> Given:
     settings = {key.removeprefix("setting/"): value for key, value in settings.items()}
     require_known(settings, SETTINGS)
+    model, models = settings.pop("model", None), CHOICES["model"]
+    require(model in (None, *models), f"model must be {' or '.join(models)}, not {model}")
     extra, log_var, prior = settings.pop("extra", 0), None, None
     for key in settings.keys() & VARIANCES:
         require(log_var is None, "declare the decoder's variance in one way only")
@@ -69,4 +87,4 @@ def read_settings(settings: Mapping[str, Any], n_features: int) -> Given:
         are_shares = np.all(prior > 0) and abs(prior.sum() - 1) < SUM_TOLERANCE
         require(are_shares, "p_y_probs must be positive, and sum to 1")
     declared = read_declared(as_arrays({f"setting/{key}": a for key, a in settings.items()}))
-    return Given(declared, extra, log_var, prior)
+    return Given(declared, model, extra, log_var, prior)

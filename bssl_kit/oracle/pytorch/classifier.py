@@ -1,9 +1,8 @@
-"""Which rows of x each row of q(y|x) belongs to."""
+"""Share the rows of q(y|x) out between the batches."""
 
 from __future__ import annotations
 
 from itertools import permutations
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,111 +10,74 @@ from torch import Tensor
 
 import bssl_ref as ref
 from bssl_kit.oracle.pytorch import CannotFollow
-from bssl_kit.oracle.pytorch.rows import Data, Decoded, as_numpy
-from bssl_kit.oracle.pytorch.watching import Source
+from bssl_kit.oracle.pytorch.calling import has_cancelled
+from bssl_kit.oracle.pytorch.data import Data, as_numpy, places_of
+from bssl_kit.oracle.pytorch.marks import Source
 from bssl_ref import Array
 
-CANCELLING_EPSILONS = 100  # a sum of many gradients rounds by several times the dtype's epsilon
+PARALLEL = 1e-4  # the most that the cosine of two parallel vectors falls short of 1
+NOT_Q_Y = (
+    "it reads a network that is not q(y|x) on the rows given, such as a learned prior. If it"
+    " classifies labeled rows, pass them as labeled="
+)
 
 
-class Piece(NamedTuple):
-    """Some rows of a classifier's output."""
-
-    source: Source
-    rows: slice | Array
-
-    @property
-    def logits(self) -> Tensor:
-        whole = self.source.leaf if self.source.class_logits is None else self.source.class_logits
-        return whole.reshape(-1, whole.shape[-1])[self.rows]
+def stacked(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors])
 
 
-def has_cancelled(left: Tensor, subtracted: Tensor) -> bool:
-    """Whether all that is left of a gradient, once another is subtracted, is rounding error."""
-    rounding = CANCELLING_EPSILONS * torch.finfo(left.dtype).eps * subtracted.abs().max()
-    return bool(left.abs().max() <= rounding)
+def merge_repeats(layers: list[Source], gradients: dict[Source, Tensor], n_batches: int) -> None:
+    """A classifier that is run twice on the same rows counts once, with both gradients."""
+    for later in reversed(layers[:]):
+        first = next((s for s in layers if torch.equal(s.leaf, later.leaf)), later)
+        if first is not later and len(layers) > n_batches:
+            again = gradients.pop(later)
+            gradients[first] = gradients[first] + again
+            layers.remove(later)
+            if has_cancelled(gradients[first], again):  # it was the declared extra term
+                del gradients[first]
+                layers.remove(first)
 
 
-class ClassifierRows:
-    def __init__(
-        self,
-        classifiers: list[Source],
-        gradients: dict[Source, Tensor],
-        data: Data,
-        decoded: Decoded,
-        n_classes: int,
-    ) -> None:
-        self.classifiers, self.gradients, self.data = classifiers, gradients, data
-        self.decoded, self.n_classes = decoded, n_classes
+def likeness_to_cross_entropy(logits: Array, gradient: Array, y: Array) -> float:
+    """1 if the gradient is that of a cross-entropy with the labels, and otherwise less."""
+    errors = ref.softmax(logits) - np.eye(logits.shape[-1])[y]
+    product = np.linalg.norm(errors) * np.linalg.norm(gradient)
+    return float(abs(np.vdot(errors, gradient)) / product) if product else 0.0
 
-    def merge_repeated_classifiers(self) -> None:
-        """A classifier that is run twice on the same rows counts once, with both gradients."""
-        for later in reversed(self.classifiers[:]):
-            first = next((s for s in self.classifiers if torch.equal(s.leaf, later.leaf)), later)
-            if first is not later and len(self.classifiers) > len(self.data.x):
-                again = self.gradients.pop(later)
-                self.gradients[first] = self.gradients[first] + again
-                self.classifiers.remove(later)
-                if has_cancelled(self.gradients[first], again):  # it was the declared extra term
-                    del self.gradients[first]
-                    self.classifiers.remove(first)
 
-    def looks_labeled(self, piece: Piece) -> float:
-        """How nearly the gradient there is a cross-entropy's with the labels: 1 at most."""
-        gradient = self.gradients[piece.source].reshape(-1, self.n_classes)[piece.rows]
-        errors = ref.softmax(as_numpy(piece.logits)) - np.eye(self.n_classes)[self.data.y]
-        product = np.linalg.norm(errors) * np.linalg.norm(as_numpy(gradient))
-        return float(abs(np.vdot(errors, as_numpy(gradient))) / product) if product else 0.0
+def rows_by_batch(data: Data, ids: Array, logits: Array, gradient: Array) -> dict[str, Array]:
+    """For each batch that was classified, the classifier's row for each of its own."""
+    ways = []
+    for n_batches in range(len(data.x), 0, -1):
+        for order in permutations(data.x, n_batches):
+            places = places_of(np.concatenate([data.ids[rows] for rows in order]), ids)
+            if np.array_equal(np.sort(places), np.arange(len(ids))):
+                ways.append(
+                    dict(zip(order, np.split(places, [len(data.x[order[0]])]), strict=False))
+                )
+    if not ways:
+        raise CannotFollow(NOT_Q_Y)
 
-    def find_class_logits(self) -> dict[str, Tensor]:
-        """Share the classifiers' rows out between the batches."""
-        self.merge_repeated_classifiers()
-        if not self.classifiers:
-            return {}
-        if self.data.y is not None:
-            ref.require(
-                self.data.y.max() < self.n_classes, f"the labels must be below {self.n_classes}"
-            )
-        ways = []
-        for n_batches in range(len(self.data.x), 0, -1):
-            for order in permutations(self.data.x, n_batches):
-                if pieces := self.pieces_for(order):
-                    ways.append(pieces)
-        if mixed := self.mixed_pieces():
-            ways.append(mixed)
-        if not ways:
-            raise CannotFollow(
-                "it reads a network that is not q(y|x) on the rows given, such as a learned prior."
-                " If it classifies labeled rows, pass them as labeled="
-            )
+    def merit(way: dict[str, Array]) -> float:
+        """Where a row is in both batches, only the gradient tells its two copies apart."""
+        if "labeled" not in way or data.y is None:
+            return 1 / 2
+        return likeness_to_cross_entropy(logits[way["labeled"]], gradient[way["labeled"]], data.y)
 
-        def merit(way: dict[str, Piece]) -> float:
-            return self.looks_labeled(way["labeled"]) if "labeled" in way else 1 / 2
+    return max(ways, key=merit)
 
-        return {rows: piece.logits for rows, piece in max(ways, key=merit).items()}
 
-    def pieces_for(self, order: tuple[str, ...]) -> dict[str, Piece] | None:
-        """The classifiers' rows, read as those batches in turn, if they add up."""
-        sources, pieces, start = list(self.classifiers), {}, 0
-        for rows in order:
-            if not sources or sources[0].leaf.shape[-1] != self.n_classes or self.n_classes < 2:
-                return None
-            pieces[rows] = Piece(sources[0], slice(start, start + len(self.data.x[rows])))
-            start += len(self.data.x[rows])
-            if start * self.n_classes == sources[0].leaf.numel():
-                sources, start = sources[1:], 0
-        return None if sources else pieces
-
-    def mixed_pieces(self) -> dict[str, Piece] | None:
-        """One classifier's rows, read as both batches mixed in the order that they were decoded."""
-        in_order_decoded = list(
-            dict.fromkeys(zip(self.decoded.batch, self.decoded.row, strict=True))
-        )
-        place_of = {row: place for place, row in enumerate(in_order_decoded)}
-        n_rows, (source, *others) = sum(map(len, self.data.x.values())), self.classifiers
-        if others or not len(place_of) == n_rows == source.leaf.numel() // self.n_classes:
-            return None
-        return {
-            rows: Piece(source, np.array([place_of[rows, i] for i in range(len(x))]))
-            for rows, x in self.data.x.items()
-        }
+def misread_label(logits: Tensor, gradient: Tensor, classes: Array) -> tuple[int, int] | None:
+    """A row whose gradient is a cross-entropy's with another class than its own, and that class."""
+    gradients, probs = as_numpy(gradient), ref.softmax(as_numpy(logits))
+    scored = gradients.argmin(axis=1)
+    errors = probs - np.eye(probs.shape[1])[scored]
+    lengths = np.linalg.norm(errors, axis=1) * np.linalg.norm(gradients, axis=1)
+    is_cross_entropy = np.sum(errors * gradients, axis=1) >= (1 - PARALLEL) * lengths
+    wrong = np.flatnonzero(is_cross_entropy & (scored != classes) & (lengths > 0))
+    return (
+        (int(wrong[0]), int(scored[wrong[0]]))
+        if np.median(is_cross_entropy) == 1 and len(wrong)
+        else None
+    )

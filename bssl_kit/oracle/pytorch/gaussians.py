@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,14 +13,9 @@ from bssl_kit.oracle.mistakes import draws
 from bssl_kit.oracle.mistakes.entry import Mistake
 from bssl_kit.oracle.mistakes.kl import variance_epsilon
 from bssl_kit.oracle.pytorch import CannotFollow
-from bssl_kit.oracle.pytorch.watching import (
-    LARGEST_PADDING,
-    NORMAL,
-    Draw,
-    Reconstruction,
-    Source,
-    Watcher,
-)
+from bssl_kit.oracle.pytorch.marks import Draw, Reconstruction, Source
+from bssl_kit.oracle.pytorch.tags import Tags
+from bssl_kit.oracle.pytorch.watching import LARGEST_PADDING, NORMAL, Watcher
 
 SAME = 1e-4
 LARGEST_STD_PADDING = 100 * LARGEST_PADDING
@@ -34,10 +30,28 @@ AS_LOG_VAR: list[Callable[[Tensor], Tensor]] = [
 class Gaussian(NamedTuple):
     """z = mean + scale * noise."""
 
-    z: Tensor
+    draw: Draw
     mean: Tensor
     scale: Tensor
     noise: Tensor
+
+    @property
+    def z(self) -> Tensor:
+        return self.draw.z
+
+    @property
+    def log_var(self) -> Tensor:
+        return 2 * self.scale.abs().log()
+
+    def is_from(self, other: Gaussian) -> bool:
+        """Whether both are drawn from one distribution, however often."""
+        ends = zip(self.z.shape[::-1], other.z.shape[::-1], strict=False)
+        if self.draw.marks.sources != other.draw.marks.sources or not all(
+            a == b or 1 in (a, b) for a, b in ends
+        ):
+            return False
+        pairs = (self.mean, other.mean), (self.scale, other.scale)
+        return all(torch.allclose(a, b, rtol=SAME, atol=SAME) for a, b in pairs)
 
 
 def rescaling(draw: Draw) -> float:
@@ -61,11 +75,13 @@ def gaussian_of(draw: Draw) -> Gaussian:
         draw.noise.reshape(draw.z.shape),
         rescaling(draw),
     )
-    return Gaussian(draw.z, draw.z - slope * noise, slope * factor, noise / factor)
+    return Gaussian(draw, draw.z - slope * noise, slope * factor, noise / factor)
 
 
-def computed_from(watcher: Watcher, sources: set[Source], shape: torch.Size) -> Iterator[Tensor]:
-    """Each tensor that was computed from those sources alone, broadcast to that shape."""
+def computed_from(
+    watcher: Watcher, sources: set[Source], shape: torch.Size
+) -> Iterator[tuple[Tensor, Tags]]:
+    """Each tensor that was computed from those sources alone, in that shape, with its tags."""
     for tensor, marks in watcher.history:
         if (
             marks.sources
@@ -73,26 +89,30 @@ def computed_from(watcher: Watcher, sources: set[Source], shape: torch.Size) -> 
             and not (marks.reconstructions or marks.pending)
         ):
             ends = zip(tensor.shape[::-1], shape[::-1], strict=False)
-            if not tensor.requires_grad:
+            if not tensor.requires_grad or marks.detached:
                 continue
             if tensor.ndim <= len(shape) and all(a in (1, b) for a, b in ends):
-                yield tensor.expand(shape)
+                yield tensor.expand(shape), watcher.tags.read(tensor)
             elif tensor.numel() == shape.numel():
-                yield tensor.reshape(shape)
+                tags = watcher.tags.read(tensor).items()
+                yield (
+                    tensor.reshape(shape),
+                    {key: np.broadcast_to(a, tensor.shape).reshape(shape) for key, a in tags},
+                )
 
 
 def is_constant(tensor: Tensor, tolerance: float) -> bool:
     return bool(tensor.max() - tensor.min() <= tolerance)
 
 
-def meant_log_vars(watcher: Watcher, draw: Draw, gaussian: Gaussian) -> dict[Mistake, Tensor]:
+def meant_log_vars(watcher: Watcher, gaussian: Gaussian) -> dict[Mistake, Tensor]:
     """For each way to draw z wrongly, the log-variance that the code would have meant."""
     scale = gaussian.scale
     meant = {
         draws.z_noise_scaled_by_variance: scale.abs().log(),
         draws.z_noise_scaled_by_log_var: scale,
     }
-    for std in computed_from(watcher, set(draw.marks.sources), scale.shape):
+    for std, _ in computed_from(watcher, set(gaussian.draw.marks.sources), scale.shape):
         ratio, gap = (scale / std).detach(), (scale - std).detach()
         if std.min() <= 0 or not gap.any():
             continue
@@ -103,13 +123,20 @@ def meant_log_vars(watcher: Watcher, draw: Draw, gaussian: Gaussian) -> dict[Mis
     return meant
 
 
+def is_linked(of_scale: Tags, of_mean: Tags) -> bool:
+    """Whether a decoder's scale comes from no other row, draw or class than its mean does."""
+    return all(key in of_mean and np.all(a == of_mean[key]) for key, a in of_scale.items())
+
+
 def decoder_log_vars(watcher: Watcher, reconstructions: list[Reconstruction]) -> list[list[Tensor]]:
     """Each way to read a decoder's log-variance from what its code computed, for every call."""
     by_call = []
     for reconstruction in reconstructions:
         sources = {s for s in reconstruction.companions if s.inputs is None or s.inputs.draws}
         tensors = computed_from(watcher, sources, reconstruction.output.shape)
-        by_call.append([t for t in tensors if not torch.equal(t, reconstruction.output)])
+        others = [(t, tags) for t, tags in tensors if not torch.equal(t, reconstruction.output)]
+        mean_tags = watcher.tags.read(reconstruction.compared)
+        by_call.append([t for t, tags in others if is_linked(tags, mean_tags)])
     readings: list[list[Tensor]] = []
     for tensors_by_call in zip(*by_call, strict=False):
         for as_log_var in AS_LOG_VAR:

@@ -10,41 +10,57 @@ import torch
 from torch import Tensor
 
 import bssl_ref as ref
+from bssl_kit.oracle.mistakes import draws
 from bssl_kit.oracle.mistakes.entry import Mistake
 from bssl_kit.oracle.pytorch import CannotFollow
-from bssl_kit.oracle.pytorch.gaussians import decoder_log_vars, meant_log_vars
-from bssl_kit.oracle.pytorch.locating import ModelParts, in_order
-from bssl_kit.oracle.pytorch.rows import as_numpy
-from bssl_kit.oracle.pytorch.watching import Source
-from bssl_kit.oracle.record import Batch, Gradient, Slopes, View
+from bssl_kit.oracle.pytorch.classifier import stacked
+from bssl_kit.oracle.pytorch.data import as_numpy
+from bssl_kit.oracle.pytorch.gaussians import (
+    Gaussian,
+    decoder_log_vars,
+    gaussian_of,
+    meant_log_vars,
+)
+from bssl_kit.oracle.pytorch.locating import in_order
+from bssl_kit.oracle.pytorch.marks import Source
+from bssl_kit.oracle.pytorch.weights import bayesian_arrays
+from bssl_kit.oracle.pytorch.wiring import Wiring
+from bssl_kit.oracle.record import WEIGHTS, Batch, Gradient, Slopes, View
 from bssl_ref import Array, Terms
 
 Outputs = dict[tuple[str, str], Tensor]  # by batch and name, laid out as the reference's are
+IN_WEIGHTS = {
+    draws.z_noise_scaled_by_variance: draws.weight_noise_scaled_by_variance,
+    draws.z_noise_scaled_by_log_var: draws.weight_noise_scaled_by_log_var,
+}
+
+
+def laid_out(name: str, whole: Tensor, places: dict[str, Array]) -> Outputs:
+    """`places` gives, for each batch, the rows of `whole` that belong at each of its positions."""
+    outputs = {}
+    for rows, at in places.items():
+        index = torch.tensor(at.ravel(), device=whole.device)
+        outputs[rows, name] = whole.index_select(0, index).reshape(*at.shape, -1)
+    return outputs
 
 
 class Layout:
-    def __init__(self, parts: ModelParts) -> None:
-        self.parts = parts
+    def __init__(self, wiring: Wiring) -> None:
+        self.wiring, self.parts = wiring, wiring.parts
+        self.arrays = bayesian_arrays(self.parts)
         self.used: set[Source] = set()  # the sources that some view accounts for
-
-    def laid_out(
-        self, name: str, tensors: list[Tensor], width: int, places: Array | None
-    ) -> Outputs:
-        """tensors has an entry for each decoder call, or for each draw if `places` is given."""
-        whole = torch.cat([tensor.reshape(-1, width) for tensor in tensors])
-        outputs = {}
-        for rows, at in self.parts.arrangements.items():
-            index = torch.as_tensor(
-                (at if places is None else places[at]).ravel(), device=whole.device
-            )
-            outputs[rows, name] = whole.index_select(0, index).reshape(*at.shape, width)
-        return outputs
+        self.kl_draws: list[Gaussian] = []  # of z, for a sampled KL alone
+        self.kl_draws_view: View | None = None
+        self.views = self.find_views()
 
     def of_draws(self, name: str, tensors: list[Tensor]) -> Outputs:
-        return self.laid_out(name, tensors, self.parts.z_width, self.parts.z_places)
+        whole = torch.cat([tensor.reshape(-1, self.wiring.z_width) for tensor in tensors])
+        places = {rows: self.wiring.z_places[at] for rows, at in self.wiring.arrangements.items()}
+        return laid_out(name, whole, places)
 
     def of_calls(self, name: str, tensors: list[Tensor]) -> Outputs:
-        return self.laid_out(name, tensors, self.parts.data.n_features, None)
+        whole = torch.cat([tensor.reshape(-1, self.parts.data.n_features) for tensor in tensors])
+        return laid_out(name, whole, self.wiring.arrangements)
 
     def view(
         self, make: Callable[[], Outputs], sources: Iterable[Source], mistake: Mistake | None = None
@@ -70,100 +86,145 @@ class Layout:
 
         @cache
         def outputs() -> dict[str, Terms]:
-            arrays: dict[str, Terms] = {rows: {} for rows in self.parts.data.x}
+            arrays: dict[str, Terms] = {}
             for (rows, name), tensor in make().items():
-                arrays[rows][name] = as_numpy(tensor)
+                arrays.setdefault(rows, {})[name] = as_numpy(tensor)
             return arrays
 
         observed = as_arrays(self.parts.gradients.get(source) for source in sources)
         return View([Gradient("loss/total", a) for a in observed], pull_back, outputs, mistake)
 
+    def readings(self, gaussians: list[Gaussian]) -> dict[Mistake | None, list[Tensor]]:
+        """The log-variances that were used; then those that each wrong draw would have meant."""
+        meant = [meant_log_vars(self.parts.watcher, gaussian) for gaussian in gaussians]
+        readings: dict[Mistake | None, list[Tensor]] = {None: [g.log_var for g in gaussians]}
+        for mistake in meant[0]:
+            if all(mistake in log_vars for log_vars in meant):
+                readings[mistake] = [log_vars[mistake] for log_vars in meant]
+        return readings
+
     def encoder_views(self) -> list[View]:
-        shared = self.of_draws("z", [g.z for g in self.parts.gaussians])
-        shared |= self.of_draws("q_z_mean", [g.mean for g in self.parts.gaussians])
+        gaussians = self.wiring.gaussians
+        shared = self.of_draws("z", [g.z for g in gaussians])
+        shared |= self.of_draws("q_z_mean", [g.mean for g in gaussians])
 
         def with_log_var(log_vars: list[Tensor]) -> Outputs:
             return shared | self.of_draws("q_z_log_var", log_vars)
 
-        used = [2 * g.scale.abs().log() for g in self.parts.gaussians]
-        views = [self.view(partial(with_log_var, used), self.parts.encoders)]
-        meant = [
-            meant_log_vars(self.parts.watcher, *pair)
-            for pair in zip(self.parts.draws, self.parts.gaussians, strict=True)
+        views = [
+            self.view(partial(with_log_var, log_vars), self.parts.encoders, mistake)
+            for mistake, log_vars in self.readings(gaussians).items()
         ]
-        for mistake in meant[0]:
-            if all(mistake in log_vars for log_vars in meant):
-                make = partial(with_log_var, [log_vars[mistake] for log_vars in meant])
-                views.append(self.view(make, self.parts.encoders, mistake))
+        if zs := self.find_kl_draws():
+            own = with_log_var([g.log_var for g in gaussians])
+            each = [own | self.of_draws("z", list(one)) for one in zip(*zs, strict=True)]
+            outputs = {place: torch.cat([one[place] for one in each]) for place in own}
+            self.kl_draws_view = self.view(lambda: outputs, self.parts.encoders)
+            views.append(self.kl_draws_view)
         return views
 
+    def find_kl_draws(self) -> list[Tensor]:
+        """For each decoded draw, those that only a sampled KL reads, along a new first axis."""
+        watched, zs = self.parts.watched, []
+        others = in_order(watched.marks.draws.difference(self.parts.draws), watched.watcher.draws)
+        candidates = [gaussian_of(draw) for draw in others if watched.reads(draw.handle)]
+        for gaussian in self.wiring.gaussians:
+            twins = [twin for twin in candidates if twin.is_from(gaussian)]
+            siblings = [g.draw for g in self.wiring.gaussians if g.is_from(gaussian)]
+            if len(twins) % len(siblings) == 0:  # as in a loop over draws: each has its own
+                twins = twins[siblings.index(gaussian.draw) :: len(siblings)]
+            self.kl_draws += [t for t in twins if not any(t is seen for seen in self.kl_draws)]
+            copies = [
+                torch.broadcast_tensors(twin.z, gaussian.z)[0] for twin in twins or [gaussian]
+            ]
+            zs.append(torch.cat([z.reshape(-1, *gaussian.z.shape) for z in copies]))
+        counts = {len(z) for z in zs}
+        has_one_draw = all(len(at) == 1 for at in self.wiring.arrangements.values())
+        is_regular = counts == {1} or (len(counts) == 1 and has_one_draw)
+        return zs if self.kl_draws and is_regular else []
+
     def decoder_views(self) -> list[View]:
-        sources = {
-            source
-            for reconstruction in self.parts.reconstructions
-            for source in reconstruction.marks.sources
-        }
-        name = "p_x_mean" if self.parts.reconstructions[0].is_gaussian else "p_x_logits"
-        outputs = self.of_calls(
-            name, [reconstruction.output for reconstruction in self.parts.reconstructions]
-        )
-        readings = (
-            decoder_log_vars(self.parts.watcher, self.parts.reconstructions)
-            if name == "p_x_mean"
-            else []
-        )
+        reconstructions, sources = self.parts.reconstructions, set(self.parts.decoders)
+        if not reconstructions[0].is_gaussian:
+            logits = self.of_calls("p_x_logits", [one.output for one in reconstructions])
+            return [self.view(lambda: logits, sources)]
+        means = self.of_calls("p_x_mean", [one.output for one in reconstructions])
+        readings = decoder_log_vars(self.parts.watcher, reconstructions)
         if not readings:
-            return [self.view(lambda: outputs, sources)]
-        scales = {
-            source
-            for reconstruction in self.parts.reconstructions
-            for source in reconstruction.companions
-        }
+            return [self.view(lambda: means, sources)]
+        scales = {source for one in reconstructions for source in one.companions}
         sources |= scales.difference(self.parts.classifiers)
 
         def with_log_var(log_vars: list[Tensor]) -> Outputs:
-            return outputs | self.of_calls("p_x_log_var", log_vars)
+            return means | self.of_calls("p_x_log_var", log_vars)
 
         return [self.view(partial(with_log_var, log_vars), sources) for log_vars in readings]
 
-    def views(self) -> dict[str, list[View]]:
+    def weight_views(self) -> list[View]:
+        drawn = [array.draws() for array in self.arrays]
+        n_draws = min(len(draws) for draws in drawn)
+
+        def with_log_var(log_vars: list[Tensor]) -> Outputs:
+            outputs = {}
+            for i, (array, log_var) in enumerate(zip(self.arrays, log_vars, strict=True)):
+                outputs[WEIGHTS, f"{i}/mean"] = array.one_copy(array.gaussians[0].mean)
+                outputs[WEIGHTS, f"{i}/log_var"] = array.one_copy(log_var)
+                outputs[WEIGHTS, f"{i}/draw"] = drawn[i][:n_draws]
+            return outputs
+
+        sources = {source for array in self.arrays for source in array.sources}
+        readings = self.readings([array.gaussians[0] for array in self.arrays])
+        return [
+            self.view(partial(with_log_var, log_vars), sources, IN_WEIGHTS.get(mistake, mistake))
+            for mistake, log_vars in readings.items()
+        ]
+
+    def classifier_view(self, name: str, layers: list[Source], places: dict[str, Array]) -> View:
+        logits = laid_out(name, stacked([layer.logits for layer in layers]), places)
+        return self.view(lambda: logits, layers)
+
+    def find_views(self) -> dict[str, list[View]]:
+        parts, wiring = self.parts, self.wiring
         views = {"p_x": self.decoder_views(), "q_z": self.encoder_views()}
-        if self.parts.class_logits:
-            logits = {(rows, "q_y_logits"): t for rows, t in self.parts.class_logits.items()}
-            views["q_y"] = [self.view(lambda: logits, self.parts.classifiers)]
-        if layers := self.parts.find_label_networks(self.used):
-            p_y = self.laid_out("p_y_logits", [s.leaf for s in layers], self.parts.n_classes, None)
-            views["p_y"] = [self.view(lambda: p_y, layers)]
-        if any(source.inputs for source in self.parts.gradients.keys() - self.used):
+        if wiring.q_y_places:
+            views["q_y"] = [
+                self.classifier_view("q_y_logits", parts.classifiers, wiring.q_y_places)
+            ]
+        if wiring.p_y_places:
+            layers = parts.label_networks
+            views["p_y"] = [self.classifier_view("p_y_logits", layers, wiring.p_y_places)]
+        if self.arrays:
+            views[WEIGHTS] = self.weight_views()
+        if any(source.inputs for source in parts.gradients.keys() - self.used):
             raise CannotFollow(
-                "the loss reads other layers than the encoder's, the decoder's and q(y|x)'s last,"
-                " as a flow, a learned prior or a perceptual loss does"
+                "the loss reads other layers than the last of the encoder, the decoder and the"
+                " classifiers, as a flow, a learned prior, a perceptual loss or another likelihood"
+                " does"
             )
         return views
 
-    def batches(
-        self, views: dict[str, list[View]], log_var: Array | None, prior: Array | None
-    ) -> dict[str, Batch]:
-        """The outputs, under each network's first view, with the declared log_var and p(y)."""
-        batches, k = {}, self.parts.n_classes if self.parts.has_classes else 1
+    def outputs(self, rows: str) -> Terms:
+        """Under each network's first view."""
+        by_network = [first.outputs().get(rows, {}) for first, *_ in self.views.values()]
+        return {name: a for outputs in by_network for name, a in outputs.items()}
+
+    def batches(self, log_var: Array | None, prior: Array | None) -> dict[str, Batch]:
+        """With the declared log_var of the decoder, and p(y)."""
+        batches, k = {}, self.wiring.n_classes if self.parts.has_classes else 1
         log_var = np.zeros(1) if log_var is None else log_var
         log_prior = np.zeros(k) if prior is None else np.log(prior)
         ref.require(len(log_prior) == k, f"p_y_probs must have an entry for each of {k} classes")
         for rows, x in self.parts.data.x.items():
-            outputs: Terms = {}
-            for first, *_ in views.values():
-                outputs |= first.outputs()[rows]
+            outputs = self.outputs(rows)
             if "p_x_mean" in outputs:
                 outputs.setdefault("p_x_log_var", log_var + np.zeros(outputs["p_x_mean"].shape))
-            outputs.setdefault("p_y_logits", log_prior + np.zeros((*outputs["z"].shape[:-1], k)))
+            if "z" in outputs:
+                outputs.setdefault(
+                    "p_y_logits", log_prior + np.zeros((*outputs["z"].shape[:-1], k))
+                )
             if rows == "labeled":
                 y_one_hot = np.eye(k)[self.parts.data.y]
             else:
                 y_one_hot = ref.every_class(k) if outputs["z"].ndim == 4 else np.ones(1)
             batches[rows] = Batch(x, y_one_hot, outputs)
         return batches
-
-    def noise(self) -> dict[str, Array]:
-        """For each batch, the noise of each decoded row."""
-        outputs = self.of_draws("noise", [gaussian.noise for gaussian in self.parts.gaussians])
-        return {rows: as_numpy(tensor) for (rows, _), tensor in outputs.items()}

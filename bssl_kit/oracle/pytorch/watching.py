@@ -1,14 +1,14 @@
-"""Follow one call of a loss, operation by operation, and note where z, x and the classes enter.
+"""Follow one call of a loss, function by function, and note where z, x and the classes enter.
 
 Each layer's output is replaced by an equal tensor with no history. One pass back from the loss then
 gives its gradient at the layers that it reads directly, which by the chain rule settles the
-gradient of every parameter before them.
+gradient of every parameter before them, as long as nothing between two layers is detached.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+import inspect
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,153 +16,138 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from bssl_kit.oracle.pytorch import CannotFollow, inputs
+from bssl_kit.oracle.pytorch.data import Data
+from bssl_kit.oracle.pytorch.marks import (
+    UNMARKED,
+    Draw,
+    Kink,
+    Marks,
+    Noise,
+    Reconstruction,
+    Source,
+    merged,
+)
+from bssl_kit.oracle.pytorch.operations import Tracer, tensors_in, users_line, words
+from bssl_kit.oracle.pytorch.tags import (
+    DRAW,
+    HIGH,
+    LOST,
+    ROW,
+    SUMMARY,
+    ClassOf,
+    Tags,
+    only,
+    span,
+    tagged,
+)
 
 NORMAL = words("randn randn_like normal")
 RANDOM = NORMAL | words("rand rand_like uniform exponential bernoulli multinomial gumbel_softmax")
-LAYERS = words(
-    "linear bilinear matmul rmatmul mm bmm addmm einsum embedding getitem lstm gru conv1d conv2d"
-    " conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm layer_norm group_norm"
-    " instance_norm rms_norm multi_head_attention_forward"
+LINEAR_MAPS = words(
+    "linear bilinear matmul rmatmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d"
+    " conv_transpose1d conv_transpose2d conv_transpose3d"
 )
+LOOKUPS = words("embedding getitem index_select")
+LAYERS = LINEAR_MAPS | LOOKUPS
+LAYERS |= words(
+    "lstm gru batch_norm layer_norm group_norm instance_norm rms_norm multi_head_attention_forward"
+)
+JOINS = words("cat concat concatenate hstack column_stack")
 SUMS = words("add radd iadd sub rsub isub subtract addcmul")
 PRODUCTS = words("mul rmul imul multiply div truediv")
 SQUARED_ERRORS = SUMS | words("mse_loss gaussian_nll_loss l1_loss smooth_l1_loss huber_loss")
-CROSS_ENTROPIES = words("binary_cross_entropy binary_cross_entropy_with_logits where xlogy")
+BERNOULLIS = words("binary_cross_entropy binary_cross_entropy_with_logits")
+CROSS_ENTROPIES = BERNOULLIS | words("where xlogy")
 SIGMOIDS = words("sigmoid log_sigmoid expit special_expit")
 SOFTMAXES = words("softmax log_softmax cross_entropy logsumexp")
-TAKE_LABELS = words("cat concat concatenate linear matmul embedding getitem")
-READ_ONLY_THE_FIRST = words("to type_as expand_as view_as reshape_as")
+CLAMPS = words("clamp clip clamp_min clamp_max maximum max relu hardtanh threshold")
 PADDINGS = words("add radd clamp clip clamp_min")
+READ_ONLY_THE_FIRST = words("to type_as expand_as view_as reshape_as")
+READ_NO_VALUE = words(
+    "shape size dim ndim numel len dtype device requires_grad is_leaf is_cuda is_sparse is_nested"
+    " is_floating_point is_complex layout grad grad_fn hash"
+)
+SUMMARIES = words("sum mean")
+NOTED = words("lgamma gammaln special_gammaln")
+RESCALED, MASKED, UNSEEN = "z is rescaled", "z is masked", "computed out of sight"
 LARGEST_PADDING = 1e-4
 
 
-@dataclass(eq=False)
-class Source:
-    """A parameter, or the output of a layer."""
+@dataclass
+class Call:
+    """One function that the loss calls."""
 
-    leaf: Tensor
-    inputs: Marks | None = None  # None for a parameter
-    first_input: Tensor | None = None
-    class_logits: Tensor | None = None  # what a softmax was first given of it
+    name: str
+    args: Any
+    kwargs: dict[str, Any]
+    is_in_place: bool
+    operands: list[Tensor]
+    marks: list[Marks]
 
+    def pairs(self) -> list[tuple[Tensor, Marks]]:
+        return list(zip(self.operands, self.marks, strict=True))
 
-@dataclass(eq=False)
-class Noise:
-    function: str
-    values: Tensor
+    def substitute(self, old: Tensor, new: Tensor) -> None:
+        def changed(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(changed(item) for item in value)
+            return new if value is old else value
 
-
-@dataclass(eq=False)
-class Draw:
-    """Noise, from where it meets the model until it has become z."""
-
-    noise: Tensor  # as it was used
-    origins: frozenset[Noise]
-    handle: Tensor  # zeros added to the noise, so that z can be differentiated by it
-    z: Any = None
-    marks: Any = None
+        self.args = changed(self.args)
+        self.kwargs = {name: changed(value) for name, value in self.kwargs.items()}
 
 
-@dataclass(eq=False)
-class Labels:
-    classes: Tensor
-    n_classes: int | None  # unknown if they came as integers
-
-
-@dataclass(eq=False)
-class Reconstruction:
-    """Where a decoder's output meets the data."""
-
-    output: Tensor  # a Gaussian's mean, or a Bernoulli's logits
-    target: Tensor
-    is_gaussian: bool
-    marks: Marks
-    companions: set[Source] = field(default_factory=set)  # what scales its errors, entry by entry
-
-
-@dataclass(frozen=True)
-class Marks:
-    """What a tensor was computed from."""
-
-    sources: frozenset[Source] = frozenset()  # the nearest
-    reconstructions: frozenset[Reconstruction] = frozenset()  # since the last layer
-    pending: frozenset[Draw] = frozenset()  # scaled, but not yet added to a mean
-    ancestors: frozenset[Source] = frozenset()  # every layer before it
-    noise: frozenset[Noise] = frozenset()
-    draws: frozenset[Draw] = frozenset()
-    labels: frozenset[Labels] = frozenset()
-    picks: frozenset[Source] = frozenset()  # layers that an integer was read from, as by argmax
-    has_gradient: bool = False
-    is_detached: bool = False  # from one of its sources
-    logits: Tensor | None = None  # what the first sigmoid since the last layer was given
-    padding: float = 0.0  # what the last operation added to it, or clamped it by
-
-    @property
-    def has_layer(self) -> bool:
-        return any(source.inputs for source in self.sources)
-
-    @property
-    def is_weights(self) -> bool:
-        return bool(self.sources) and not self.has_layer
-
-
-UNMARKED = Marks()
-SETS = ("sources", "reconstructions", "pending", "ancestors", "noise", "draws", "labels", "picks")
-
-
-def merged(marks: Iterable[Marks]) -> Marks:
-    marks = list(marks)
-    sets: dict[str, Any] = {s: frozenset().union(*(getattr(m, s) for m in marks)) for s in SETS}
-    logits = next((m.logits for m in marks if m.logits is not None), None)
-    return Marks(**sets, is_detached=any(m.is_detached for m in marks), logits=logits)
-
-
-def tensors_in(nest: Any) -> list[Tensor]:
-    if isinstance(nest, list | tuple):
-        return [tensor for item in nest for tensor in tensors_in(item)]
-    return [nest] if isinstance(nest, Tensor) and nest.numel() else []
+def name_of(func: Any) -> str:
+    """A property such as .data arrives as the __get__ of its descriptor."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
 def address(tensor: Tensor) -> int:
     """Marks go with the memory, so that they outlive views, .data and Variable(...)."""
-    return tensor.untyped_storage().data_ptr()
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (NotImplementedError, RuntimeError):
+        kind = "a sparse tensor" if tensor.layout != torch.strided else "vmap, or another transform"
+        raise CannotFollow(f"it uses {kind}, at {users_line()}. Check a plain version") from None
 
 
-def labels_in(name: str, tensor: Tensor) -> Labels | None:
-    """The classes, if this constant is an index, one-hot rows, or one-hot planes of an image."""
-    if name in ("embedding", "getitem"):
-        return Labels(tensor.clone(), None) if tensor.dtype == torch.long else None
-    is_planes = tensor.ndim == 4 and torch.equal(tensor, tensor[..., :1, :1].expand_as(tensor))
-    rows = tensor[..., 0, 0] if is_planes else tensor
-    if rows.ndim == 0 or rows.shape[-1] < 2 or not (rows.sum(-1) == 1).all():
-        return None
-    return Labels(rows.argmax(-1), rows.shape[-1]) if (rows.amax(-1) == 1).all() else None
+def require_eager() -> None:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    if frame:
+        raise CannotFollow("it runs under torch.compile. Check the model before you compile it")
 
 
 class Watcher(TorchFunctionMode):
-    def __init__(self, as_data: Callable[[Tensor], Tensor | None]) -> None:
-        """as_data gives the rows of x that a tensor holds, or None if it holds something else."""
+    def __init__(self, data: Data) -> None:
         super().__init__()
-        self.as_data = as_data
+        self.data, self.tracer = data, Tracer()
+        self.tags = self.tracer.tags
         self.marked: dict[int, tuple[Tensor, Marks]] = {}  # holding a tensor reserves its address
         self.history: list[tuple[Tensor, Marks]] = []  # all that the model computed, in order
         self.sources: list[Source] = []
-        self.draws: list[Draw] = []
+        self.draws: list[Draw] = []  # of z and of weights
+        self.drawn: set[int] = set()  # the addresses of drawn weights
         self.reconstructions: list[Reconstruction] = []
         self.paddings: set[float] = set()  # added before a log
+        self.class_widths: set[int] = set()  # of the one-hot vectors and embeddings
         self.draws_without_gradient = False
 
     def marks_of(self, tensor: Tensor) -> Marks:
-        if isinstance(tensor, torch.nn.Parameter) and address(tensor) not in self.marked:
-            self.sources.append(Source(tensor))
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if is_parameter and address(tensor) not in self.marked:
+            self.sources.append(Source(tensor, is_trained=tensor.requires_grad))
             self.mark(tensor, Marks(sources=frozenset(self.sources[-1:])))
         _, marks = self.marked.get(address(tensor), (None, UNMARKED))
-        if marks.has_gradient and not tensor.requires_grad:
-            return replace(marks, is_detached=True)
+        if marks is UNMARKED and tensor.grad_fn is not None:
+            return Marks(notes=frozenset([UNSEEN]))
+        if marks.has_gradient and tensor.grad_fn is None and not is_parameter:
+            return replace(marks, detached=marks.cut_off())
+        if not marks.has_gradient and tensor.grad_fn is not None and marks.detached:
+            return replace(marks, detached=frozenset())  # a Function with a backward of its own
         return marks
 
     def mark(self, tensor: Tensor, marks: Marks) -> None:
@@ -171,183 +156,267 @@ class Watcher(TorchFunctionMode):
         self.history.append((tensor, marks))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, full_name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs, full_name = kwargs or {}, name_of(func)
         name = full_name.strip("_")
+        if name in READ_NO_VALUE:
+            return func(*args, **kwargs)
+        if name == "backward":
+            raise CannotFollow(
+                f"it calls backward(), at {users_line()}. Return the loss before that"
+            )
         is_in_place = full_name == f"{name}_" or name in ("iadd", "isub", "imul", "setitem")
         operands = tensors_in([args, list(kwargs.values())])
         if name in READ_ONLY_THE_FIRST:
             operands = operands[:1]
         elif name.endswith("_like") or name.startswith("new") or (name in RANDOM and is_in_place):
             operands = []  # these take only a shape from their argument
-        marks = [self.marks_of(tensor) for tensor in operands]
-        now = merged(marks)
+        call = Call(name, args, kwargs, is_in_place, operands, [*map(self.marks_of, operands)])
+        self.tag_x(call)
+        with self.tracer:
+            return self.run(func, call)
 
-        if name in TAKE_LABELS:
-            now = self.with_labels(name, operands, marks, now)
-        if reconstruction := self.reconstruction(name, operands, marks):
+    def run(self, func: Any, call: Call) -> Any:
+        now = merged(call.marks)
+        self.tag_inputs(call)
+        if reconstruction := self.reconstruction(call):
             now = replace(now, reconstructions=now.reconstructions | {reconstruction})
-        elif (
-            name in SUMS | PRODUCTS
-            and (noise := self.noise_among(name, operands, marks)) is not None
-        ):
-            args, draw = self.start_draw(noise, operands, args, is_in_place)
-            now = replace(now, pending=now.pending | {draw})
-        elif self.is_layer(name, operands, marks, now) and not is_in_place:
+        elif call.name in SUMS | PRODUCTS and (noise := self.noise_among(call)) is not None:
+            now = replace(now, pending=now.pending | {self.start_draw(noise, call)})
+        elif self.is_layer(call, now):
+            require_eager()
             with torch.no_grad():
-                outputs = func(*args, **kwargs)
-            return self.cut(outputs, operands[0], now)
-        now = self.before(name, args, kwargs, operands, marks, now)
+                outputs = func(*call.args, **call.kwargs)
+            return self.cut(outputs, call, now)
+        now = self.before(call, now)
 
-        result = func(*args, **kwargs)
-        if name in RANDOM:
-            self.draws_without_gradient |= name == "normal" and now.has_layer
-            now = replace(now, noise=now.noise | {Noise(name, result.detach().clone())})
-        if name in SUMS and now.pending and any(m.sources and not m.pending for m in marks):
+        result = func(*call.args, **call.kwargs)
+        if call.name in RANDOM:
+            self.draws_without_gradient |= call.name == "normal" and now.has_layer
+            now = replace(now, noise=now.noise | {Noise(call.name, result.detach().clone())})
+        if (
+            call.name in SUMS
+            and now.pending
+            and any(m.sources and not m.pending for m in call.marks)
+        ):
             now = self.finish_draws(result, now)
-        self.after(args[0] if is_in_place else result, is_in_place, operands, marks, now)
+        if call.name in SUMMARIES and not now.sources:
+            self.tag_summary(call.operands[0], result)
+        if self.is_kink(call, result, now):
+            now = replace(now, kinks=now.kinks | {Kink(call.operands[0])})
+        self.after(call.args[0] if call.is_in_place and call.args else result, call, now)
         return result
 
-    def before(
-        self,
-        name: str,
-        args: Any,
-        kwargs: Any,
-        operands: list[Tensor],
-        marks: list[Marks],
-        now: Marks,
-    ) -> Marks:
+    # ---- Where x and the classes enter ----
+
+    def is_constant(self, tensor: Tensor, marks: Marks) -> bool:
+        """Not computed from the model, nor from x."""
+        return not marks.sources and (ROW, HIGH) not in self.tags.read(tensor)
+
+    def tag_x(self, call: Call) -> None:
+        for tensor, marks in call.pairs():
+            if self.is_constant(tensor, marks) and (tags := inputs.of_x(tensor, self.data)):
+                self.tags.write(tensor, tags)
+
+    def tag_summary(self, operand: Tensor, result: Any) -> None:
+        """A decoder may be told one number about each row, as scVI's is told its total count."""
+        if isinstance(result, Tensor) and result.numel() * self.data.n_features == operand.numel():
+            tags = only(self.tags.read(result), ROW)
+            self.tags.write(result, tags and tags | tagged(SUMMARY))
+
+    def tag_inputs(self, call: Call) -> None:
+        """The function is given a tagged copy, since the same tensor may serve other ends later."""
+
+        def give(tensor: Tensor, tags: Tags) -> None:
+            copy = tensor.clone()
+            self.tags.write(copy, tags)
+            call.substitute(tensor, copy)
+            self.class_widths |= {kind.width for kind, _ in tags if isinstance(kind, ClassOf)}
+
+        pairs = call.pairs()
+        if call.name in LOOKUPS:
+            tables = [t for t, m in pairs if m.is_weights and t.ndim > 1]
+            if tables and self.is_layer(call, merged(call.marks)):
+                give(tables[0], inputs.of_table(tables[0]))
+        elif call.name in JOINS or (
+            call.name in LINEAR_MAPS and any(m.is_weights for _, m in pairs)
+        ):
+            constants = [t for t, m in pairs if self.is_constant(t, m)]
+            is_read = call.name in LINEAR_MAPS or len(constants) < len(pairs)
+            for tensor in constants:
+                if tensor.ndim and not self.tags.read(tensor):
+                    tags = inputs.of_input(tensor, self.data)
+                    if is_read or (ROW, HIGH) in tags:
+                        give(tensor, tags)
+
+    # ---- Marks ----
+
+    def before(self, call: Call, now: Marks) -> Marks:
         """Keep what an activation or a logarithm is given, since it may work in place."""
+        name, operands = call.name, call.operands
+        if name in NOTED:
+            return replace(now, notes=now.notes | {name})
         if not now.has_layer:
             return now
         if name in SIGMOIDS and now.logits is None:
             return replace(now, logits=operands[0].clone())
-        if name in SOFTMAXES and len(marks[0].sources) == 1:
-            (source,) = marks[0].sources
-            if source.class_logits is None and operands[0].shape == source.leaf.shape:
+        if name in SOFTMAXES and len(call.marks[0].sources) == 1:
+            (source,) = call.marks[0].sources
+            if not source.has_softmax and self.is_in_order(operands[0], source.leaf):
                 source.class_logits = operands[0].clone()
+            source.has_softmax = True
+        if name in SUMS | PRODUCTS and now.is_z:
+            is_masked = any(len(t.unique()) == 2 for t, m in call.pairs() if not m.sources)
+            now = replace(now, notes=now.notes | {MASKED if is_masked else RESCALED})
         if name in PADDINGS:
-            numbers = [a for a in (*args, *kwargs.values()) if isinstance(a, float)]
+            numbers = [a for a in (*call.args, *call.kwargs.values()) if isinstance(a, float)]
             return replace(now, padding=next((a for a in numbers if 0 < a <= LARGEST_PADDING), 0))
-        if name == "log" and marks[0].padding:
-            self.paddings.add(marks[0].padding)
+        if name == "log" and call.marks[0].padding:
+            self.paddings.add(call.marks[0].padding)
         return now
 
-    def after(
-        self, result: Any, is_in_place: bool, operands: list[Tensor], marks: list[Marks], now: Marks
-    ) -> None:
-        if not (now.sources or now.noise or now.labels):
+    def is_in_order(self, tensor: Tensor, other: Tensor) -> bool:
+        """Whether the two have one shape, and each entry belongs to the same row in both."""
+        rows = (span(self.tags.read(t), ROW).high for t in (tensor, other))
+        return tensor.shape == other.shape and bool(np.all(np.equal(*rows)))
+
+    @staticmethod
+    def is_kink(call: Call, result: Any, now: Marks) -> bool:
+        is_of_one_tensor = sum(bool(m.sources) for m in call.marks) == 1
+        if call.name not in CLAMPS | {"abs"} or not is_of_one_tensor or not now.has_layer:
+            return False
+        return isinstance(result, Tensor) and not now.padding and not now.reconstructions
+
+    def after(self, result: Any, call: Call, now: Marks) -> None:
+        if not (now.sources or now.noise or now.notes):
             return
-        was_met = any(m.reconstructions for m in marks)
+        was_compared = any(m.reconstructions for m in call.marks)
         for tensor in tensors_in(result):
-            is_view = any(address(tensor) == address(operand) for operand in operands)
-            if is_view and not is_in_place:
+            is_view = any(address(tensor) == address(operand) for operand in call.operands)
+            _, old = self.marked.get(address(tensor), (None, UNMARKED))
+            is_behind_autograd = old.has_gradient and not tensor.requires_grad  # as .data.clamp_()
+            if is_view and (not call.is_in_place or is_behind_autograd):
                 self.history.append((tensor, self.marks_of(tensor)))
                 continue
-            had_gradient = any(operand.requires_grad for operand in operands)
-            is_cut_off = had_gradient and tensor.is_floating_point() and not tensor.requires_grad
-            picks = now.picks | now.sources if tensor.dtype == torch.long else now.picks
-            self.mark(tensor, replace(now, is_detached=now.is_detached or is_cut_off, picks=picks))
+            marks = now
+            if not tensor.is_floating_point():  # it has no gradient to lose
+                picks = now.picks | now.sources if tensor.dtype == torch.long else now.picks
+                marks = replace(now, detached=frozenset(), picks=picks)
+            elif not tensor.requires_grad and any(t.requires_grad for t in call.operands):
+                marks = replace(now, detached=now.cut_off())
+            self.mark(tensor, marks)
             for reconstruction in now.reconstructions:
                 if tensor.numel() == reconstruction.target.numel():
-                    others = [m for m in marks if not m.reconstructions and was_met]
+                    others = [m for m in call.marks if not m.reconstructions and was_compared]
                     reconstruction.companions.update(*(m.sources for m in others))
 
-    def with_labels(
-        self, name: str, operands: list[Tensor], marks: list[Marks], now: Marks
-    ) -> Marks:
-        if name == "getitem" and not now.is_weights:
-            return now
-        constants = [tensor for tensor, m in zip(operands, marks, strict=True) if not m.sources]
-        found = {labels for tensor in constants if (labels := labels_in(name, tensor))}
-        return replace(now, labels=now.labels | found)
+    # ---- Layers ----
 
-    def is_layer(self, name: str, operands: list[Tensor], marks: list[Marks], now: Marks) -> bool:
+    def is_layer(self, call: Call, now: Marks) -> bool:
         """Weights meet an input: in a layer's own function, or as a bias added by hand."""
-        has_weights = any(m.is_weights for m in marks)
-        if name in LAYERS:
-            return has_weights and not all(m.is_weights for m in marks)
-        is_bias = any(isinstance(operand, torch.nn.Parameter) for operand in operands)
-        return (
-            name == "add" and is_bias and now.has_layer and not (now.reconstructions or now.pending)
+        if call.is_in_place:
+            return False
+        if call.name in LAYERS:
+            are_weights = [m.is_weights for m in call.marks]
+            return any(are_weights) and not all(are_weights)
+        if call.name != "add" or not now.has_layer or now.reconstructions or now.pending:
+            return False
+        return any(
+            isinstance(tensor, torch.nn.Parameter)
+            or (m.is_weights and address(tensor) in self.drawn)
+            for tensor, m in call.pairs()
         )
 
-    def cut(self, outputs: Any, first_input: Tensor, inputs: Marks) -> Any:
+    def cut(self, outputs: Any, call: Call, given: Marks) -> Any:
         if isinstance(outputs, tuple):
-            return tuple(self.cut(output, first_input, inputs) for output in outputs)
+            return tuple(self.cut(output, call, given) for output in outputs)
         if outputs is None:
             return None
-        source = Source(outputs.detach().requires_grad_(), inputs, first_input.detach())
+        weights = [(tensor, marks) for tensor, marks in call.pairs() if marks.is_weights]
+        source = Source(outputs.detach().requires_grad_(), bool(given.cut_off()), given, weights)
         self.sources.append(source)
         output = source.leaf.clone()  # which the user's code may change in place
         marks = Marks(
             sources=frozenset([source]),
-            ancestors=inputs.ancestors | {source},
-            noise=inputs.noise,
-            draws=inputs.draws,
-            labels=inputs.labels,
-            picks=inputs.picks,
-            is_detached=not torch.is_grad_enabled(),
+            ancestors=given.ancestors | {source},
+            noise=given.noise,
+            draws=given.draws,
+            picks=given.picks,
         )
-        self.mark(output, marks)
+        self.mark(
+            output, marks if output.requires_grad else replace(marks, detached=marks.cut_off())
+        )
         return output
 
-    def reconstruction(
-        self, name: str, operands: list[Tensor], marks: list[Marks]
-    ) -> Reconstruction | None:
+    # ---- The reconstruction ----
+
+    def reconstruction(self, call: Call) -> Reconstruction | None:
+        name, pairs = call.name, call.pairs()
         if name not in SQUARED_ERRORS | CROSS_ENTROPIES | PRODUCTS:
             return None
-        pairs = list(zip(operands, marks, strict=True))
-        decoded = [
-            (t, m) for t, m in pairs if m.has_layer and not m.reconstructions and t.requires_grad
-        ]
-        targets = [self.as_data(t) for t, m in pairs if decoded and not m.sources]
+        decoded = [(t, m) for t, m in pairs if m.has_layer and not m.reconstructions]
+        decoded = [(t, m) for t, m in decoded if t.requires_grad and torch.is_grad_enabled()]
+        targets = [self.data.as_target(t) for t, m in pairs if decoded and not m.sources]
         target = next((t for t in targets if t is not None), None)
         if target is None:
             return None
-        output, its = decoded[0]
-        is_gaussian = name in SQUARED_ERRORS
-        logits = its.logits
+        compared, its = decoded[0]
+        is_gaussian, output, logits = name in SQUARED_ERRORS, compared, its.logits
         if logits is None and name in PRODUCTS and len(its.sources) == 1:
             logits = next(iter(its.sources)).leaf  # as in x * softplus(-logits)
         if not is_gaussian and logits is not None and logits.numel() == output.numel():
             output = logits.reshape(output.shape)
-        output, target = torch.broadcast_tensors(output.clone(), target)
+        is_swapped = name in BERNOULLIS and compared is not call.operands[0]
+        copies = output.clone(), compared.clone(), target.detach().clone()
+        output, compared, target = torch.broadcast_tensors(*copies)
         self.reconstructions.append(
-            Reconstruction(output, target.detach().clone(), is_gaussian, its)
+            Reconstruction(output, compared, target, name, is_gaussian, is_swapped, its)
         )
         if name == "gaussian_nll_loss":
-            self.reconstructions[-1].companions.update(marks[-1].sources)
+            self.reconstructions[-1].companions.update(call.marks[-1].sources)
         return self.reconstructions[-1]
 
-    def noise_among(self, name: str, operands: list[Tensor], marks: list[Marks]) -> Tensor | None:
+    # ---- Draws ----
+
+    def noise_among(self, call: Call) -> Tensor | None:
         """The operand that is noise, if the model is scaling it or adding it to a mean."""
+        marks = call.marks
         if not any(m.sources for m in marks) or any(m.reconstructions or m.pending for m in marks):
             return None
-        for tensor, m in zip(operands, marks, strict=True):
-            if m.sources or not tensor.is_floating_point() or tensor.numel() < 2:
+        for tensor, m in call.pairs():
+            if not tensor.is_floating_point() or not self.is_constant(tensor, m):
                 continue
-            if m.noise and len(tensor.unique()) > 2:  # with two values it is a mask, as in dropout
+            is_normal = any(noise.function in NORMAL for noise in m.noise)
+            if is_normal or (m.noise and len(tensor.unique()) > 2):  # with two it is a mask
                 return tensor
             # Noise made before the call, or by NumPy, is known only by its look.
-            is_scaled = name in PRODUCTS or name == "addcmul"
-            if is_scaled and tensor.ndim > 1 and tensor.min() < 0 < tensor.max():
+            is_scaled = call.name in PRODUCTS or call.name == "addcmul"
+            has_rows = tensor.ndim > 1 or any(m.is_weights for m in marks)
+            if is_scaled and has_rows and tensor.min() < 0 < tensor.max():
                 return tensor
         return None
 
-    def start_draw(
-        self, noise: Tensor, operands: list[Tensor], args: Any, is_in_place: bool
-    ) -> tuple[Any, Draw]:
-        """The operation's arguments, with a handle on the noise."""
-        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    def start_draw(self, noise: Tensor, call: Call) -> Draw:
+        """Give the function the noise with a handle on it."""
+        shape = np.broadcast_shapes(*(operand.shape for operand in call.operands))
         handle = noise.new_zeros(shape, requires_grad=True)
         draw = Draw(noise.detach().expand(shape).clone(), self.marks_of(noise).noise, handle)
-        if is_in_place and noise is args[0]:
+        if call.is_in_place and noise is call.args[0]:
             noise.add_(handle)
-            return args, draw
-        return [noise + handle if a is noise else a for a in args], draw
+        else:
+            call.substitute(noise, noise + handle)
+        return draw
 
     def finish_draws(self, z: Tensor, now: Marks) -> Marks:
-        for draw in now.pending:
-            draw.z, draw.marks = z.clone(), now
+        """A sum of weights with noise is a draw of weights. Any other is z."""
+        first_entry = sum(draw.z.numel() for draw in self.draws)
+        # Scaled noise that is used again, as with the opposite sign, makes another draw.
+        finished = frozenset(d if d.z is None else replace(d) for d in now.pending)
+        for draw in finished:
+            draw.z, draw.marks, draw.first_entry = z.clone(), now, first_entry
             self.draws.append(draw)
-        return replace(now, pending=frozenset(), draws=now.draws | now.pending)
+        if not now.has_layer:
+            self.drawn.add(address(z))
+            return replace(now, pending=frozenset(), weight_draws=now.weight_draws | finished)
+        entries = tagged(DRAW, first_entry + np.arange(z.numel()).reshape(z.shape))
+        self.tags.write(z, only(self.tags.read(z), ROW, LOST) | entries)  # draw.z keeps the rest
+        return replace(now, pending=frozenset(), draws=now.draws | finished)

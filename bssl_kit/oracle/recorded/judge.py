@@ -11,12 +11,19 @@ from bssl_kit.oracle.declared import CHOICES
 from bssl_kit.oracle.formula.claims import TOTALS, possible_claims
 from bssl_kit.oracle.formula.verdict import judge_record
 from bssl_kit.oracle.keys import ROWS, require_known
+from bssl_kit.oracle.mistakes.draws import z_detached
 from bssl_kit.oracle.record import Record, of_each
 from bssl_kit.oracle.recorded.gradients import Gradients, draw_of
 from bssl_kit.oracle.recorded.reading import Tensors, read_record
-from bssl_kit.oracle.report import Report, doubt, fail
+from bssl_kit.oracle.report import Report, blame, doubt, fail
 from bssl_kit.oracle.statistics import check_draws, warn_of_positive_log_variances
 from bssl_ref import flatten
+
+ON_TRUST = (
+    "This covers how the loss is assembled, not what is inside your networks. Taken on trust: that"
+    " each output was computed from its own row, class and z; that the noise is fresh on each call;"
+    " and that no gradient is stopped inside or between your networks."
+)
 
 
 def saturated_probabilities(record: Record, tensors: Tensors) -> list[str]:
@@ -68,6 +75,14 @@ def record_hints(file: Arrays, record: Record, report: Report) -> list[str]:
     return hints
 
 
+def judge_gradient_at_z(report: Report, gradients: Gradients) -> None:
+    """A total derivative at z holds the decoder's part, and so is not zero."""
+    for (rows, name), gradient in gradients.given.items():
+        if name == "z" and gradients.has_flow((rows, name)) and not gradient.any():
+            fail(report, f"grad/{rows}/z", "is zero, although z is decoded.")
+            blame(report, z_detached)
+
+
 def judge_draws(report: Report, record: Record, flow_is_right: bool) -> None:
     for rows, batch in record.batches.items():
         z, mean, log_var = (batch.outputs[name] for name in ("z", "q_z_mean", "q_z_log_var"))
@@ -114,6 +129,8 @@ def judge_outputs(file: Arrays) -> Report:
             key = f"grad/{'/'.join(draw)}"
             doubt(report, f"Supply {key}. If the draw has no gradient, it is not reparameterised.")
 
+    judge_gradient_at_z(report, gradients)
+
     flows = [p for p in gradients.usable() if p[1] == "q_z_log_var" and gradients.has_flow(p)]
     judge_draws(report, record, flow_is_right=len(flows) == len(record.batches))
     report.lines += record_hints(file, record, report) + findings.summary
@@ -121,5 +138,7 @@ def judge_outputs(file: Arrays) -> Report:
         report.gradients = gradients.of_reference(findings)
     if not under("grad", file):
         report.lines.append("No gradient was supplied, so a detached tensor would not show.")
-    report.lines.append("This covers how the loss is assembled, not what is inside your networks.")
+    report.lines.insert(0, f"Read as {record.model}, as declared.")
+    if report.verdict == "pass":
+        report.lines.append(ON_TRUST)
     return report

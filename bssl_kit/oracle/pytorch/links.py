@@ -1,0 +1,206 @@
+"""Establish which row, class and draw each network's output belongs to.
+
+A link that is broken raises Mistaken, and one that cannot be established raises CannotFollow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from bssl_kit.oracle.mistakes.wiring import class_mismatched, rows_mismatched, z_bypassed
+from bssl_kit.oracle.pytorch import CannotFollow, Mistaken
+from bssl_kit.oracle.pytorch.marks import Draw, Reconstruction, Source
+from bssl_kit.oracle.pytorch.tags import (
+    BYPASS,
+    DRAW,
+    LOST,
+    NONE,
+    ROW,
+    UNKNOWN_INPUT,
+    ClassOf,
+    Span,
+    Tags,
+    span,
+)
+from bssl_kit.oracle.pytorch.watching import MASKED, RESCALED, Watcher
+from bssl_ref import Array
+
+ORDER = "`repeat` and `repeat_interleave` order rows differently."
+
+
+def first(is_true: Array) -> int | None:
+    return int(np.argmax(is_true)) if np.any(is_true) else None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of one tensor, and their tags."""
+
+    name: str  # as the report calls it
+    count: int
+    tags: Tags
+
+    def span(self, kind: Hashable) -> Span:
+        return Span(*(np.broadcast_to(end, self.count) for end in span(self.tags, kind)))
+
+    def has(self, kind: Hashable) -> Array:
+        return self.span(kind).high != NONE
+
+
+class Links:
+    def __init__(
+        self, watcher: Watcher, draws: list[Draw], n_classes: int, has_classes: bool
+    ) -> None:
+        self.watcher, self.data, self.draws = watcher, watcher.data, draws
+        self.n_classes, self.has_classes = n_classes, has_classes
+
+    def rows_of(self, name: str, line: str, tensor: Tensor, width: int) -> Rows:
+        tags = self.watcher.tags.by_row(tensor, width)
+        rows = Rows(f"{name} ({line})", tensor.numel() // width, tags)
+        if rows.has(LOST).any():
+            operation = self.watcher.tracer.unknown_operations[rows.span(LOST).high.max()]
+            raise CannotFollow(f"the rows of {rows.name} cannot be followed through {operation}")
+        return rows
+
+    def ids(self, rows: Rows, hint: str = ORDER) -> Array:
+        """The one row of x that each is computed from."""
+        low, high = found = rows.span(ROW)
+        if (at := first(found.is_mixed)) is not None:
+            both = f"{self.data.name(low[at])} and {self.data.name(high[at])}"
+            raise Mistaken(rows_mismatched, f"In {rows.name}, one row mixes {both}. {hint}")
+        if np.any(high == NONE):
+            raise CannotFollow(
+                f"{rows.name} cannot be traced to a row of x. Compute its input from the very x"
+                " that you pass, in PyTorch and inside the function"
+            )
+        return high
+
+    def classes(self, rows: Rows) -> Array:
+        """The class that each row was given: NONE if it read none, and K if a blank one-hot."""
+        k = self.n_classes
+        kinds = [ClassOf(k), ClassOf(k + 1), ClassOf(1)] if k > 1 else []  # k + 1 has a spare
+        kind = next((kind for kind in kinds if rows.has(kind).any()), None)
+        low, high = found = rows.span(kind)
+        if not self.has_classes:  # these are a VAE's covariates, or positions
+            return np.where(found.is_mixed | (high >= k), NONE, high)
+        if kind == ClassOf(1) and (found.is_mixed.any() or high.max() >= k or self.has_one_hots):
+            return np.full(rows.count, NONE)  # a column of some other numbers
+        if (at := first(found.is_mixed)) is not None:
+            detail = f"In {rows.name}, one row reads both class {low[at]} and class {high[at]}."
+            raise Mistaken(class_mismatched, detail)
+        if k > 1 and kind is None and rows.has(UNKNOWN_INPUT).any():
+            raise CannotFollow(
+                f"{rows.name} reads a constant that may be y, but is no one-hot vector or embedding"
+            )
+        return np.minimum(high, k)
+
+    @property
+    def has_one_hots(self) -> bool:
+        return bool(self.watcher.class_widths & {self.n_classes, self.n_classes + 1})
+
+    # ---- z ----
+
+    def check_means_and_scales(self) -> None:
+        for draw in self.draws:
+            for source in draw.marks.sources:
+                if source.inputs and span(self.watcher.tags.read(source.leaf), ROW).is_mixed.any():
+                    self.ids(self.rows_of("the encoder's output", source.line, source.leaf, 1))
+            hint = f"Its mean comes from one, and its scale from the other. {ORDER}"
+            self.ids(self.rows_of("z", draw.line, draw.z, 1), hint)
+
+    def draw_of(self, entries: Array) -> Array:
+        starts = [draw.first_entry for draw in self.draws]
+        return np.searchsorted(starts, entries, side="right") - 1
+
+    def z_width(self, decoded: Rows) -> int:
+        """Z: the size of the fewest last axes of z that hold all that one row reads."""
+        low, high = decoded.span(DRAW)
+        draw = self.draws[self.draw_of(low[:1])[0]]
+        is_its = self.draw_of(low) == self.draws.index(draw)
+        low, high = low[is_its] - draw.first_entry, high[is_its] - draw.first_entry
+        widths = [draw.z.shape[i:].numel() for i in range(draw.z.ndim, -1, -1)]
+        return next((w for w in widths if np.all(low // w == high // w)), widths[-1])
+
+    def z_places(self, rows: Rows, width: int) -> Array:
+        """For each row, the place of its z among the rows of all draws."""
+        low, high = rows.span(DRAW)
+        if np.any(high == NONE):
+            raise CannotFollow(f"some rows of {rows.name} cannot be traced to a draw of z")
+        which = self.draw_of(low)
+        if np.any(which != self.draw_of(high)) or any(d.z.numel() % width for d in self.draws):
+            raise CannotFollow(f"{rows.name} reads several latent variables, or a sampled y")
+        starts = np.array([draw.first_entry for draw in self.draws])[which]
+        counts = np.array([draw.z.numel() // width for draw in self.draws])
+        if np.any((low - starts) // width != (high - starts) // width):
+            raise Mistaken(rows_mismatched, f"In {rows.name}, one row mixes two draws of z.")
+        return (np.cumsum(counts) - counts)[which] + (low - starts) // width
+
+    def encoded_classes(self, width: int) -> Array:
+        """For each row of each draw, the class that the encoder was given."""
+        encoded = [self.rows_of("z", draw.line, draw.z, width) for draw in self.draws]
+        for rows in encoded:
+            self.ids(rows, "Draws of several rows are merged before they are decoded.")
+        return np.concatenate([self.classes(rows) for rows in encoded])
+
+    # ---- The networks after z ----
+
+    def check_reads_z_itself(self, layers: Iterable[Source], is_bypassed: bool) -> None:
+        for layer in layers:
+            notes = layer.inputs.notes if layer.inputs else frozenset()
+            if RESCALED in notes and is_bypassed:
+                raise Mistaken(z_bypassed, f"At {layer.line}, z is combined with more of q(z).")
+            if RESCALED in notes and MASKED not in notes:
+                raise CannotFollow(
+                    f"the layer at {layer.line} reads z scaled or shifted, and not z itself"
+                )
+
+    def decoded(self, reconstruction: Reconstruction) -> Rows:
+        """The decoder's rows, each of which must be compared with the row that it came from."""
+        compared, width = reconstruction.compared, self.data.n_features
+        rows = self.rows_of("the decoder's output", reconstruction.line, compared, width)
+        self.check_reads_z_itself(reconstruction.marks.ancestors, any(rows.has(BYPASS)))
+        if rows.has(BYPASS).any():
+            raise CannotFollow(
+                f"{rows.name} depends on x other than through z, as with a skip connection or an"
+                " autoregressive decoder"
+            )
+        ids, targets = self.ids(rows), self.data.ids_in(reconstruction.target)
+        if targets is None:
+            raise CannotFollow(f"{rows.name} is broadcast across the features of x")
+        if (at := first(ids != targets)) is not None:
+            raise Mistaken(
+                rows_mismatched,
+                f"Row {at} of {rows.name} decodes a z that comes from {self.data.name(ids[at])},"
+                f" but is compared with {self.data.name(targets[at])}. {ORDER}",
+            )
+        return rows
+
+    def scored_classes(self, decoded: Rows, encoded: Array, counts: Array) -> Array:
+        """The class of each decoded row, on which the encoder and the decoder must agree."""
+        given, ids = self.classes(decoded), decoded.span(ROW).high
+        for network, classes in ("encoder", encoded), ("decoder", given):
+            if (at := first(counts & (classes == self.n_classes))) is not None:
+                detail = f"For {self.data.name(ids[at])}, the {network}'s one-hot names no class."
+                raise Mistaken(class_mismatched, detail)
+        disagree = (given != encoded) & (given != NONE) & (encoded != NONE)
+        if (at := first(counts & disagree)) is not None:
+            raise Mistaken(
+                class_mismatched,
+                f"For {self.data.name(ids[at])}, z is encoded under class {encoded[at]}, but"
+                f" {decoded.name} decodes it under class {given[at]}. {ORDER}",
+            )
+        return np.maximum(given, encoded)
+
+    def classified(self, network: str, layer: Source) -> Rows:
+        """The rows of q(y|x) or of the label network, neither of which may be told the class."""
+        rows = self.rows_of(network, layer.line, layer.leaf, self.n_classes)
+        hint = f"Its z comes from one, and its x from the other. {ORDER}"
+        self.ids(rows, hint if layer.is_after_z else ORDER)
+        if rows.has(ClassOf(self.n_classes)).any():
+            raise Mistaken(class_mismatched, f"{rows.name} is given the class that it predicts.")
+        self.check_reads_z_itself(layer.network, False)
+        return rows

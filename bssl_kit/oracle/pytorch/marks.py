@@ -1,0 +1,129 @@
+"""What the watcher notes of a tensor as a whole: the layers, noise and draws that it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from bssl_kit.oracle.pytorch.operations import users_line
+
+
+@dataclass(eq=False)
+class Source:
+    """A parameter, or the output of a layer."""
+
+    leaf: Tensor
+    is_trained: bool  # False for a frozen parameter, and a layer with none but those before it
+    inputs: Marks | None = None  # None for a parameter
+    weights: list[tuple[Tensor, Marks]] = field(default_factory=list)  # that the layer read
+    has_softmax: bool = False
+    class_logits: Tensor | None = None  # what the softmax was given, if in the leaf's order
+    line: str = field(default_factory=users_line)
+
+    @property
+    def logits(self) -> Tensor:
+        return self.leaf if self.class_logits is None else self.class_logits
+
+    @property
+    def network(self) -> frozenset[Source]:
+        """This layer, and every one before it."""
+        return self.inputs.ancestors | {self} if self.inputs else frozenset()
+
+    @property
+    def is_after_z(self) -> bool:
+        return self.inputs is not None and bool(self.inputs.draws)
+
+
+@dataclass(eq=False)
+class Noise:
+    function: str
+    values: Tensor
+
+
+@dataclass(eq=False)
+class Draw:
+    """Noise, from where it meets the model until it has become z, or a layer's weights."""
+
+    noise: Tensor  # as it was used
+    origins: frozenset[Noise]
+    handle: Tensor  # zeros added to the noise, so that z can be differentiated by it
+    z: Any = None
+    marks: Any = None
+    first_entry: int = 0  # the DRAW tag of z's first entry
+    line: str = field(default_factory=users_line)
+
+
+@dataclass(eq=False)
+class Reconstruction:
+    """Where a decoder's output is compared with the data."""
+
+    output: Tensor  # a Gaussian's mean, or a Bernoulli's logits
+    compared: Tensor  # what was computed from that, such as log p, as it met the target
+    target: Tensor
+    function: str
+    is_gaussian: bool
+    is_swapped: bool  # the target came first, in a function that takes it second
+    marks: Marks
+    companions: set[Source] = field(default_factory=set)  # what scales its errors, entry by entry
+    line: str = field(default_factory=users_line)
+
+
+@dataclass(eq=False)
+class Kink:
+    """A clamp, a maximum or an absolute value."""
+
+    operand: Tensor
+    line: str = field(default_factory=users_line)
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What a tensor was computed from."""
+
+    # Since the last layer:
+    sources: frozenset[Source] = frozenset()
+    detached: frozenset[Source] = frozenset()  # those that some path carries no gradient to
+    reconstructions: frozenset[Reconstruction] = frozenset()
+    pending: frozenset[Draw] = frozenset()  # scaled, but not yet added to a mean
+    weight_draws: frozenset[Draw] = frozenset()
+    kinks: frozenset[Kink] = frozenset()
+    notes: frozenset[str] = frozenset()  # of watching.py's NOTED, RESCALED, MASKED and UNSEEN
+    logits: Tensor | None = None  # what the first sigmoid was given
+    # Through every layer:
+    ancestors: frozenset[Source] = frozenset()
+    noise: frozenset[Noise] = frozenset()
+    draws: frozenset[Draw] = frozenset()  # of z
+    picks: frozenset[Source] = frozenset()  # layers that an integer was read from, as by argmax
+    # Of the tensor itself:
+    has_gradient: bool = False
+    padding: float = 0.0  # what the last operation added to it, or clamped it by
+
+    @property
+    def has_layer(self) -> bool:
+        return any(source.inputs for source in self.sources)
+
+    @property
+    def is_weights(self) -> bool:
+        return bool(self.sources) and not self.has_layer
+
+    @property
+    def is_z(self) -> bool:
+        """True from a draw until the next layer."""
+        return any(draw.marks.sources == self.sources for draw in self.draws)
+
+    def cut_off(self) -> frozenset[Source]:
+        """`detached`, if the tensor were detached."""
+        return frozenset(source for source in self.sources if source.is_trained)
+
+
+UNMARKED = Marks()
+SETS = [name for name, value in vars(UNMARKED).items() if isinstance(value, frozenset)]
+
+
+def merged(marks: Iterable[Marks]) -> Marks:
+    marks = [m for m in marks if m is not UNMARKED]
+    sets: dict[str, Any] = {s: frozenset().union(*(getattr(m, s) for m in marks)) for s in SETS}
+    return Marks(**sets, logits=next((m.logits for m in marks if m.logits is not None), None))

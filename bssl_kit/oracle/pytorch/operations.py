@@ -1,0 +1,199 @@
+"""Carry tags through PyTorch's primitive operations, which every function and layer is made of."""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bssl_kit.oracle.pytorch import CannotFollow
+from bssl_kit.oracle.pytorch.tags import LOST, ROW, Tags, TagStore, pooled, span, tagged, union
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+OVERWRITES = words("normal_ uniform_ bernoulli_ exponential_ random_ zero_ fill_")
+ENTRYWISE = words(  # besides those that PyTorch itself calls pointwise
+    "to_copy clone bernoulli normal poisson native_dropout masked_fill relu elu celu gelu silu mish"
+    " leaky_relu prelu_kernel rrelu_with_noise hardtanh hardsigmoid hardswish hardshrink softshrink"
+    " softplus threshold log_sigmoid_forward floor_divide rsub tril triu mse_loss smooth_l1_loss"
+    " huber_loss binary_cross_entropy binary_cross_entropy_with_logits"
+)
+MOVES = words(
+    "cat stack repeat roll flip where index index_select gather take embedding masked_select"
+    " index_put index_put_impl index_copy index_add scatter masked_scatter constant_pad_nd"
+    " diag_embed"
+)
+MATRIX_PRODUCTS = words("mm bmm addmm baddbmm")
+ALONG_ONE_AXIS = words("softmax log_softmax safe_softmax cumsum cumprod sort topk glu")
+REDUCTIONS = words(
+    "sum nansum mean prod amax amin max min argmax argmin median var std var_mean std_mean"
+    " logsumexp norm linalg_vector_norm any all"
+)
+# Their names hold one of these, and each row of the first axis is computed by itself.
+ROW_BY_ROW = words(
+    "convolution pool upsample _pad group_norm pixel_ im2col col2im attention trilinear nll_loss"
+    " grid_sampler"
+)
+LIBRARIES = ("torch", "pyro", "bssl_kit")
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    if isinstance(nest, list | tuple):
+        return [tensor for item in nest for tensor in tensors_in(item)]
+    return [nest] if isinstance(nest, Tensor) and nest.numel() else []
+
+
+def users_line() -> str:
+    """The innermost line of the user's own code that is running."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in LIBRARIES:
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "?"
+
+
+class Clash(NamedTuple):
+    """Two rows of x whose values were combined, entry by entry."""
+
+    rows: tuple[int, int]
+    line: str
+    is_pairwise: bool  # every row met every other, as in a kernel
+
+
+def is_of_one_row_each(tags: Tags) -> bool:
+    return not span(tags, ROW).is_mixed.any()
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tags = TagStore()
+        self.clashes: list[Clash] = []
+        self.unknown_operations: list[str] = []  # a LOST tag holds a position in this
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise PyTorch imports its compiler, which takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, full_name = kwargs or {}, func.overloadpacket.__name__
+        if func.is_view or full_name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        named = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+        operands = tensors_in([value for name, value in named.items() if name != "out"])
+        if full_name == "copy_":
+            operands = operands[1:]
+        elif full_name in OVERWRITES or full_name.endswith("_like") or full_name.startswith("new_"):
+            operands = []
+        inputs = [self.tags.read(operand) for operand in operands]
+
+        result = func(*args, **kwargs)
+        outputs, name = tensors_in(result), full_name.strip("_")
+        if any(output.layout != torch.strided for output in outputs):
+            raise CannotFollow(
+                f"it makes a sparse tensor, at {users_line()}. Check a dense version"
+            )
+        if not any(inputs) or not outputs:
+            found: list[Tags] = [{}] * len(outputs)
+        elif name in MOVES:
+            found = [self.moved(func, named, outputs[0])]
+        else:
+            is_entrywise = torch.Tag.pointwise in func.tags or name in ENTRYWISE | {"copy"}
+            is_entrywise &= name not in ("max", "min") or "other" in named
+            found = self.computed("entrywise" if is_entrywise else name, named, inputs, outputs)
+        for output, tags in zip(outputs, found, strict=False):
+            self.tags.write(output, tags)
+        return result
+
+    def moved(self, func: Any, named: dict[str, Any], output: Tensor) -> Tags:
+        """The same operation moves the tags. Its integer and boolean arguments say where to."""
+        if not output.is_floating_point():
+            return {}
+        data = [t for t in tensors_in(list(named.values())) if t.is_floating_point()]
+        tags_of = {id(tensor): self.tags.read(tensor) for tensor in data}
+
+        def stand_in(value: Any, key: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [stand_in(item, key) for item in value]
+            if not (isinstance(value, Tensor) and value.is_floating_point()):
+                return value
+            tags = np.broadcast_to(tags_of.get(id(value), {}).get(key, np.int32(0)), value.shape)
+            return torch.from_numpy(tags.copy()).to(value.device)
+
+        fill = {"value": 0} if "value" in named else {}
+        moved = {}
+        for key in {key for tags in tags_of.values() for key in tags}:
+            arguments = {name: stand_in(value, key) for name, value in named.items()}
+            moved[key] = func(**arguments | fill).cpu().numpy()
+        return moved
+
+    def computed(
+        self, name: str, named: dict[str, Any], inputs: list[Tags], outputs: list[Tensor]
+    ) -> list[Tags]:
+        """The tags of the first outputs. Any others are statistics or workspace."""
+        first, ndim = inputs[0], tensors_in(list(named.values()))[0].ndim
+        if name == "entrywise":
+            return [self.combined(inputs)] if outputs[0].ndim >= ndim else []  # or a summed loss
+        if name in MATRIX_PRODUCTS:
+            *bias, left, right = inputs
+            if outputs[0].shape[-2:] == (1, 1):  # inner products, as einsum makes them
+                self.combined([left, {key: a.swapaxes(-1, -2) for key, a in right.items()}])
+            return [union([*bias, pooled(left, [-1]), pooled(right, [-2])])]
+        if name == "dot":
+            self.combined(inputs)
+            return []
+        if name == "mv":
+            return [union([{k: a.max(axis=-1) for k, a in tags.items()} for tags in inputs])]
+        if name in REDUCTIONS:
+            return [self.reduced(first, named)] * len(outputs)
+        if name in ALONG_ONE_AXIS:
+            return [pooled(first, [named.get("dim", -1)] if ndim else [])]
+        if "batch_norm" in name:  # a statistic of the whole batch belongs to no row
+            return [first]
+        if name == "native_layer_norm":
+            return [pooled(first, range(ndim - len(named["normalized_shape"]), ndim))]
+        if name == "mkldnn_rnn_layer":  # an LSTM, whose rows lie on the last axis but one
+            by_row = [{k: np.moveaxis(a, -2, 0) for k, a in tags.items()} for tags in inputs]
+            return [along_first_axis(by_row, 2)] * 3
+        if any(part in name for part in ROW_BY_ROW):
+            return [along_first_axis(inputs, outputs[0].ndim)] if outputs[0].ndim else []
+        self.unknown_operations.append(name)
+        return [tagged(LOST, len(self.unknown_operations) - 1)] * len(outputs)
+
+    def combined(self, inputs: list[Tags]) -> Tags:
+        tags = union(inputs)
+        if sum(map(bool, inputs)) < 2 or not torch.is_grad_enabled():
+            return tags
+        rows = span(tags, ROW)
+        if rows.low.size > 1 and rows.is_mixed.any() and all(map(is_of_one_row_each, inputs)):
+            pairs = np.unique(np.stack([rows.low, rows.high], axis=-1)[rows.is_mixed], axis=0)
+            n_rows = len(np.unique(pairs))
+            is_pairwise = len(pairs) == n_rows * (n_rows - 1) // 2
+            self.clashes.append(Clash(tuple(pairs[0]), users_line(), is_pairwise))
+        return tags
+
+    @staticmethod
+    def reduced(tags: Tags, named: dict[str, Any]) -> Tags:
+        ndim, dim = named["self"].ndim, named.get("dim")
+        axes = tuple(range(ndim)) if dim in (None, []) or not ndim else tuple(np.ravel(dim))
+        result = pooled(tags, axes)
+        if is_of_one_row_each(tags) and span(result, ROW).is_mixed.all():
+            return {}  # a statistic of the whole batch, as in batch normalisation
+        return result if named.get("keepdim") else {k: a.squeeze(axes) for k, a in result.items()}
+
+
+def along_first_axis(inputs: list[Tags], ndim: int) -> Tags:
+    """For an output with that many axes, each of whose rows reads that row of every input."""
+    trailing = (1,) * (ndim - 1)
+    return union(
+        {key: a.reshape(len(a), -1).max(axis=1).reshape(-1, *trailing) for key, a in tags.items()}
+        for tags in inputs
+    )

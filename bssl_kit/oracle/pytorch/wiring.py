@@ -1,0 +1,121 @@
+"""Follow each batch's rows through every part of the model."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from bssl_kit.oracle.mistakes.classes import classes_not_enumerated, log_p_y_dropped
+from bssl_kit.oracle.pytorch import CannotFollow, Mistaken, classifier, rows, scope
+from bssl_kit.oracle.pytorch.data import as_numpy, places_of
+from bssl_kit.oracle.pytorch.gaussians import gaussian_of
+from bssl_kit.oracle.pytorch.links import Links
+from bssl_kit.oracle.pytorch.locating import ModelParts
+from bssl_kit.oracle.pytorch.marks import Source
+from bssl_kit.oracle.pytorch.tags import NONE
+from bssl_ref import Array
+
+
+class Wiring:
+    """Where each batch's rows lie in each part's output. Making one establishes every link."""
+
+    def __init__(self, parts: ModelParts) -> None:
+        self.parts, self.data = parts, parts.data
+        watched, reconstructions = parts.watched, parts.reconstructions
+        if not reconstructions and watched.watcher.draws:  # the decoder's output may be detached
+            scope.check_nothing_is_detached(watched)
+        scope.check_likelihood(watched, reconstructions)
+        scope.check_one_latent(watched, reconstructions)
+        for reconstruction in reconstructions:
+            scope.check_z_is_drawn(watched, reconstruction)
+            scope.check_y_is_given(reconstruction, parts.classifiers)
+        scope.check_nothing_is_detached(watched)
+        self.gaussians = [gaussian_of(draw) for draw in parts.draws]
+        scope.check_kl_is_unclamped(watched, self.gaussians, parts.encoders)
+
+        classifier.merge_repeats(parts.classifiers, parts.gradients, len(self.data.x))
+        self.n_classes = parts.count_classes()
+        self.links = Links(parts.watcher, parts.draws, self.n_classes, parts.has_classes)
+        self.links.check_means_and_scales()
+        self.follow_decoders()
+        self.q_y_places = self.follow_classifiers()
+        self.arrangements = self.arrange()
+        self.p_y_places = self.follow_label_networks()
+
+    def follow_decoders(self) -> None:
+        parts, links = self.parts, self.links
+        calls = [links.decoded(reconstruction) for reconstruction in parts.reconstructions]
+        self.z_width = links.z_width(calls[0])
+        places = [links.z_places(call, self.z_width) for call in calls]
+        encoded = links.encoded_classes(self.z_width)
+        counts, classes = [], []
+        for reconstruction, call, its_places in zip(
+            parts.reconstructions, calls, places, strict=True
+        ):
+            last = {s: g for s, g in parts.gradients.items() if s in reconstruction.marks.sources}
+            counts.append(rows.counted_rows(call, last, parts.watcher.tags))
+            classes.append(links.scored_classes(call, encoded[its_places], counts[-1]))
+        self.z_places = np.concatenate(places)  # for each decoded row
+        self.decoded = rows.identify(
+            self.data, [links.ids(call) for call in calls], classes, counts
+        )
+        given = np.concatenate([links.classes(call) for call in calls])
+        for network, read in ("encoder", encoded[self.z_places]), ("decoder", given):
+            if np.ptp(np.sign(read[self.decoded.counts] + 1).tolist() or 0):
+                raise CannotFollow(
+                    f"the {network} is seen to read y for some rows, but not for all"
+                )
+
+    def logits_and_gradients(self, layers: list[Source]) -> tuple[Tensor, Tensor]:
+        gradients = [self.parts.gradients[layer] for layer in layers]
+        return classifier.stacked([layer.logits for layer in layers]), classifier.stacked(gradients)
+
+    def follow_classifiers(self) -> dict[str, Array]:
+        """For each batch that is classified, the row of q(y|x) for each of its own."""
+        layers = self.parts.classifiers
+        if not layers:
+            return {}
+        ids = [self.links.ids(self.links.classified("q(y|x)", layer)) for layer in layers]
+        logits, gradients = map(as_numpy, self.logits_and_gradients(layers))
+        return classifier.rows_by_batch(self.data, np.concatenate(ids), logits, gradients)
+
+    def arrange(self) -> dict[str, Array]:
+        """For each batch that has a bound, its decoded rows as (L, B) or (L, K, B)."""
+        arrangements, has_both = {}, len(self.q_y_places) == 2
+        for batch in self.data.x:
+            if batch not in self.decoded.batch:
+                if batch == "labeled" and has_both and not self.parts.label_networks:
+                    continue  # the labels train q(y|x) alone
+                raise CannotFollow(f"it has no bound for the {batch} rows. Pass only those it uses")
+            if batch == "labeled" or batch not in self.q_y_places:
+                arrangements[batch] = rows.under_one_class(self.decoded, self.data, batch)
+                continue
+            at = arrangements[batch] = rows.under_each_class(
+                self.decoded, self.data, self.n_classes
+            )
+            if np.any(self.decoded.classes[at] == NONE) and not self.parts.label_networks:
+                if at.strides[1] == 0:
+                    raise Mistaken(classes_not_enumerated, "No network reads y.")
+                raise CannotFollow("no network is seen to read y, as a one-hot or by an embedding")
+        return arrangements
+
+    def follow_label_networks(self) -> dict[str, Array]:
+        """For each decoded row, the label network's row that reads the same z."""
+        layers = self.parts.label_networks
+        if not (layers and self.parts.has_classes):
+            return {}
+        if "unlabeled" in self.arrangements and "unlabeled" not in self.q_y_places:
+            raise CannotFollow("it has a label network, but no q(y|x) for the unlabeled rows")
+        if any(
+            layer.inputs and layer.inputs.draws.difference(self.parts.draws) for layer in layers
+        ):
+            raise CannotFollow("the label network reads another draw of z than the decoder does")
+        calls = [self.links.classified("the label network's output", layer) for layer in layers]
+        held = np.concatenate([self.links.z_places(call, self.z_width) for call in calls])
+        found = {}
+        for batch, at in self.arrangements.items():
+            found[batch] = places_of(self.z_places[at].ravel(), held).reshape(at.shape)
+            if np.any(found[batch] == NONE):
+                detail = f"The label network does not score each z of the {batch} rows."
+                raise Mistaken(log_p_y_dropped, detail)
+        return found
