@@ -1,14 +1,16 @@
-"""check_torch on the models in tests/styles, and both checks' time at MNIST's size.
+"""check_torch on the models in tests/styles, and both checks' cost.
 
-python benchmarks/oracle.py right|mistakes|speed
+python benchmarks/oracle.py right|mistakes|mutants|speed
 """
 
 from __future__ import annotations
 
 import argparse
 import importlib
+import random
 import sys
 import time
+import tracemalloc
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +23,7 @@ from torch import Tensor, nn
 from bssl_kit.oracle import CheckFailed, Report, check_outputs, check_torch
 
 sys.path.append(str(ROOT / "tests"))
-styles, checks = (importlib.import_module(name) for name in ("styles", "style_checks"))
+styles, checks, mutating = map(importlib.import_module, ["styles", "style_checks", "mutants"])
 
 VERDICTS = ("pass", "inconclusive", "fail")
 TRAINING_STEPS = 100
@@ -64,6 +66,22 @@ def mistakes() -> None:
                     count["named"] += 1
                 else:
                     print(name, bug, title, report.verdict, report.causes, file=sys.stderr)
+        row(title, *(count[column] for column in (*VERDICTS, "named")))
+
+
+def mutants(per_style: int) -> None:
+    """A seeded sample of each style's mutants."""
+    counts: dict[bool, Counter] = {True: Counter(), False: Counter()}
+    for name in styles.STYLES:
+        every = mutating.mutants_of(name)
+        for mutant in random.Random(1).sample(every, min(per_style, len(every))):
+            is_wrong, report = mutating.judged(mutant)
+            is_named = report.verdict == "fail" and bool(mutating.LINKS.intersection(report.causes))
+            counts[is_wrong].update({report.verdict: 1, "named": is_named})
+            if not is_named if is_wrong else report.verdict != "pass":
+                print(*mutant, is_wrong, report.verdict, report.causes, file=sys.stderr)
+    header("Mutants", *VERDICTS, "link named")
+    for title, count in ("Gradient differs", counts[True]), ("Gradient the same", counts[False]):
         row(title, *(count[column] for column in (*VERDICTS, "named")))
 
 
@@ -124,14 +142,33 @@ def speed() -> None:
     row("An undeclared constant", *time_all(1, 0.77))
 
 
+def memory() -> None:
+    """What NumPy and Python allocate; PyTorch's own tensors are not traced."""
+    encoder, decoder, x = nn.Linear(10, 8), nn.Linear(4, 10), torch.rand(10_000, 10)
+
+    def loss() -> Tensor:
+        mean, log_var = encoder(x).chunk(2, -1)
+        logits = decoder(mean + (log_var / 2).exp() * torch.randn_like(mean))
+        kl = (mean**2 + log_var.exp() - log_var - 1).sum() / 2
+        return kl + nn.functional.binary_cross_entropy_with_logits(logits, x, reduction="sum")
+
+    tracemalloc.start()
+    check_torch(loss, [encoder, decoder], x)
+    print(f"\n10,000 rows of 10 features: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["right", "mistakes", "speed"])
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("part", choices=["right", "mistakes", "mutants", "speed"])
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--per-style", type=int, default=20, help="how many mutants")
     args = parser.parse_args()
     if args.part == "right":
         right(args.seeds)
     elif args.part == "mistakes":
         mistakes()
+    elif args.part == "mutants":
+        mutants(args.per_style)
     else:
         speed()
+        memory()

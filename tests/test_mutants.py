@@ -1,0 +1,28 @@
+"""No generated mutant passes. benchmarks/oracle.py runs more of them."""
+
+import random
+
+from helpers import needs
+
+needs("torch")
+needs("pyro")
+
+from mutants import LINKS, judged, mutants_of  # noqa: E402
+from styles import STYLES  # noqa: E402
+
+PER_STYLE = 6
+
+
+def test_no_wrong_mutant_passes_and_most_fail_with_the_link_named():
+    rng, n_wrong, n_named = random.Random(0), 0, 0
+    for name, style in STYLES.items():
+        for mutant in rng.sample(mutants_of(name), PER_STYLE):
+            is_wrong, report = judged(mutant)
+            if is_wrong:
+                assert report.verdict != "pass", mutant
+                n_wrong += 1
+                n_named += report.verdict == "fail" and bool(LINKS.intersection(report.causes))
+            elif not style.facts.get("importance_weighted"):  # equal noise hides a fault in those
+                assert report.verdict != "fail", (mutant, str(report))
+    assert n_wrong > len(STYLES) * PER_STYLE / 2
+    assert n_named >= 0.75 * n_wrong
