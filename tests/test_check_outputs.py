@@ -213,6 +213,37 @@ def test_the_jax_recipe_compares_gradients(cases):
     assert stopped.first_difference == "grad/unlabeled/q_z_mean"
 
 
+@pytest.mark.parametrize("stopped", [None, "z", "hidden", "std"])
+def test_the_jax_recipe_finds_a_stop_gradient_between_the_networks(stopped):
+    jax, recipe, rng = needs("jax"), needs("recipe_jax"), np.random.default_rng(0)
+    jnp, x, noise = jax.numpy, rng.random((200, 6)), rng.standard_normal((200, 3))
+    shapes = {"trunk": (6, 9), "heads": (9, 6), "decoder": (3, 6)}
+    params = {name: jnp.asarray(rng.standard_normal(shape) / 2) for name, shape in shapes.items()}
+
+    def maybe(name, a):
+        return jax.lax.stop_gradient(a) if name == stopped else a
+
+    def networks(p):
+        mean, log_var = jnp.split(maybe("hidden", jax.nn.relu(x @ p["trunk"])) @ p["heads"], 2, 1)
+        z = mean + maybe("std", jnp.exp(log_var / 2)) * noise
+        outputs = {"q_z_mean": mean, "q_z_log_var": log_var, "z": z}
+        outputs["p_x_logits"] = maybe("z", z) @ p["decoder"]
+        return {f"unlabeled/{name}": a for name, a in outputs.items()}
+
+    def loss_of(out):
+        mean, log_var = out["unlabeled/q_z_mean"], out["unlabeled/q_z_log_var"]
+        logits = out["unlabeled/p_x_logits"]
+        kl = (mean**2 + jnp.exp(log_var) - log_var - 1).sum() / 2
+        return kl + (jax.nn.softplus(logits) - x * logits).sum()
+
+    declared = {"model": "vae", "data/x_unlabeled": x}
+    declared |= {"setting/sign": "loss", "setting/reduction": "sum"}
+    report = report_of(recipe.check_model, networks, params, loss_of, declared)
+    assert report.causes == (["path_detached"] if stopped else [])
+    assert report.verdict == ("fail" if stopped else "pass"), str(report)
+    assert ("Taken on trust" in str(report)) == (stopped is None)
+
+
 @pytest.mark.parametrize(
     "name, key",
     [

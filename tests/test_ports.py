@@ -13,8 +13,12 @@ jax_port, pytorch_port = needs("jax_port"), needs("pytorch_port")
 def port_results(port, case, bits):
     if port == "pytorch":
         return pytorch_port.results_for(case, getattr(torch, f"float{bits}"))
-    with jax.enable_x64(bits == 64):
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", bits == 64)
+    try:
         return jax_port.results_for(case)
+    finally:
+        jax.config.update("jax_enable_x64", before)
 
 
 @pytest.mark.parametrize("port", ["pytorch", "jax"])
