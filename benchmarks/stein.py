@@ -1,16 +1,13 @@
 """SVGD and mixture resampling.
 
-python benchmarks/stein.py accuracy|speed|moons
+python benchmarks/stein.py accuracy|moons
 """
 
 from __future__ import annotations
 
 import argparse
-import time
-import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from common import header, mean_and_error, np, row, scores  # isort: skip
 
@@ -18,7 +15,7 @@ from paper import far_entropy
 
 import bssl_ref as ref
 import figures
-from bssl_kit.demos.stein import experiment, logistic_data, logistic_log_posterior
+from bssl_kit.demos.stein import experiment
 from bssl_kit.demos.targets import banana, standard_normal, two_modes
 from bssl_kit.mixture import Mixture, fit_mixture
 from bssl_kit.stein import svgd
@@ -77,65 +74,6 @@ def accuracy() -> None:
         from_particles = kl_to_fit(standard_normal, exact, fit_mixture(particles))
         from_exact = kl_to_fit(standard_normal, exact, fit_mixture(start))
         row(d, f"{particles.std(axis=0).mean():.2f}", f"{from_particles:.2f}", f"{from_exact:.2f}")
-
-
-# ---- Speed ----
-
-
-def milliseconds(f: Callable[[], Any], repeats: int = 5) -> float:
-    """The median CPU time, over all threads."""
-    times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        f()
-        times.append(time.process_time() - start)
-    return 1000 * float(np.median(times))
-
-
-def compare_steps(x: Array, y: Array, start: Array) -> None:
-    import blackjax
-    import jax
-    import optax
-
-    def log_posterior_in_jax(w: Any) -> Any:
-        logits = x @ w
-        return (y * logits - jax.nn.softplus(logits)).sum() - w @ w / 2
-
-    jax.config.update("jax_enable_x64", True)
-    algorithm = blackjax.svgd(jax.grad(log_posterior_in_jax), optax.adam(0.1))
-    step, state = jax.jit(algorithm.step), algorithm.init(start, {"length_scale": 1.0})
-    first = milliseconds(lambda: jax.block_until_ready(step(state)), repeats=1)
-    theirs = milliseconds(lambda: jax.block_until_ready(step(state)))
-    ours = milliseconds(lambda: svgd(partial(logistic_log_posterior, x, y), start, steps=3)) / 3
-    row(len(start), f"{ours:.1f}", f"{theirs:.1f}", f"{first - theirs:.0f}")
-
-
-def speed() -> None:
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.mixture import BayesianGaussianMixture
-
-    rng = np.random.default_rng(0)
-    x, y = logistic_data(100, rng)
-    log_posterior = partial(logistic_log_posterior, x, y)
-    header("Particles", "Our step, ms", "BlackJAX's step, ms", "BlackJAX's compilation, ms")
-    for n in N_PARTICLES, 2000:
-        compare_steps(x, y, rng.normal(size=(n, 2)))
-
-    warnings.simplefilter("ignore", ConvergenceWarning)  # it often stops at its iteration limit
-    particles = svgd(log_posterior, rng.normal(size=(N_PARTICLES, 2)), steps=100)
-    noise, centres = rng.normal(size=(5000, 10)), 3 * rng.normal(size=(5, 10))
-    blobs = noise + centres[rng.integers(len(centres), size=len(noise))]
-    header("Points", "Our fit, ms", "scikit-learn's fit, ms")
-    for points in particles[:180], blobs:
-        peer = BayesianGaussianMixture(n_components=25, max_iter=500, random_state=0)
-        ours = milliseconds(partial(fit_mixture, points), repeats=3)
-        theirs = milliseconds(partial(peer.fit, points), repeats=3)
-        row(f"{points.shape[0]} x {points.shape[1]}", f"{ours:.0f}", f"{theirs:.0f}")
-
-    fitted, many = fit_mixture(particles), rng.normal(size=(10_000, 2))
-    print(f"\n10,000 mixture draws: {milliseconds(lambda: fitted.sample(10_000, 0)):.1f} ms.")
-    one_step = milliseconds(lambda: svgd(log_posterior, many, steps=1), repeats=3)
-    print(f"One SVGD step on 10,000 particles: {one_step:.0f} ms; the problem takes 100 steps.")
 
 
 # ---- In the paper's model. A particle is p_y's last weights, then its biases. ----
@@ -223,7 +161,7 @@ def moons() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"accuracy": accuracy, "speed": speed, "moons": moons}
+    parts = {"accuracy": accuracy, "moons": moons}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parts[parser.parse_args().part]()

@@ -11,19 +11,16 @@ in its own standard deviations, which is why no constant here depends on the tar
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
 from dataclasses import replace
-from numbers import Integral
 
 import numpy as np
 
+from bssl_kit.log_prob import LogProb, check_log_prob, value_and_score, value_of
 from bssl_kit.mixture import Mixture, density_terms
-from bssl_kit.stein import check_log_prob, value_and_score
-from bssl_ref import Array, as_numbers, check_numbers, check_shape, require
+from bssl_ref import Array, as_counts, as_numbers, check_shape, require
 
 __all__ = ["boost_mixture"]
-
-LogProb = Callable[[Array], Array]
 
 MAX_SIZE = 50_000_000  # components x a step's draws x dimensions: about 1.2 GB
 
@@ -40,6 +37,12 @@ SETTLED_RISE = 0.1  # the start is refined again until a round gains less
 MAX_ROUNDS = 20
 MIN_RISE = 0.005  # what a new component must gain
 MAX_FAILURES = 2  # new components in a row that gain too little
+
+# Checking the result.
+PROBE_DISTANCE = 10.0  # in a component's standard deviations
+PROBE_DRAWS = 64
+CHECK_SEED = 0  # the checks have their own noise, so that they cannot change a fit
+UNCOVERED = 5.0  # q misses a point at which it is this many nats below the normalised target
 
 NEW_WEIGHT = 0.1
 NO_BOUNDS = np.empty(0)
@@ -132,9 +135,7 @@ def refine(log_prob: LogProb, q: Mixture, rng: np.random.Generator) -> Mixture:
 def draw_log_ratios(log_prob: LogProb, q: Mixture, rng: np.random.Generator) -> tuple[Array, Array]:
     """A block of draws from q, and log_prob - log q at each."""
     points = q.sample(BLOCK_DRAWS, rng)
-    log_p = log_prob(points)
-    check_log_prob(log_p, len(points))
-    return points, log_p - q.log_density(points)
+    return points, value_of(log_prob, points) - q.log_density(points)
 
 
 def estimate_bound(log_prob: LogProb, q: Mixture, rng: np.random.Generator) -> tuple[float, float]:
@@ -191,6 +192,49 @@ def grow(log_prob: LogProb, q: Mixture, max_components: int, rng: np.random.Gene
     return q
 
 
+# ---- Checking the result ----
+
+
+def has_mass_beyond(log_prob: LogProb, q: Mixture, k: int, origin: Array) -> bool:
+    """Whether the target, far out from component k and from q, falls no faster than 1 / distance.
+
+    A density that goes on like that has infinite mass. origin is where the fit began.
+    """
+    mean, factor = q.means[k], np.linalg.cholesky(q.covariances[k])
+    noise = np.random.default_rng(CHECK_SEED).standard_normal((PROBE_DRAWS, len(mean)))
+    points = mean + noise @ factor.T
+    log_p = value_of(log_prob, points)
+
+    # Look both ways along each of its axes, and onwards along the way that it came.
+    travelled = mean - origin
+    onwards = travelled / max(1, np.linalg.norm(np.linalg.solve(factor, travelled)))
+    for direction in *factor.T, *-factor.T, onwards:
+        far = points + PROBE_DISTANCE * direction
+        with np.errstate(all="ignore"):  # log_prob may overflow there, and NaN counts as no mass
+            far_log_p = log_prob(far.copy())
+        is_dense = far_log_p > log_p - np.log(PROBE_DISTANCE)
+        if np.mean(is_dense) > 0.5:
+            shortfall = far_log_p - q.bounds[-1] - q.log_density(far)
+            if np.median(shortfall[is_dense]) > UNCOVERED:
+                return True
+    return False
+
+
+def warn_unless_converged(log_prob: LogProb, q: Mixture, start: Mixture) -> None:
+    _, error = estimate_bound(log_prob, q, np.random.default_rng(CHECK_SEED))
+    heavy = np.flatnonzero(q.weights > q.weights.mean() / 2)
+    if error > SETTLED_RISE:
+        cause = (
+            f"the bound's standard error is {error:.2g} nats. log_prob may lack a prior, or have a"
+            " cliff that its gradient does not show: make each bounded variable an unbounded one"
+        )
+    elif any(has_mass_beyond(log_prob, q, k, start.weights @ start.means) for k in heavy):
+        cause = "log_prob stays high far beyond the mixture. If its mass is infinite, add a prior"
+    else:
+        return
+    warnings.warn(f"boosting has not converged: {cause}", stacklevel=3)
+
+
 def boost_mixture(
     log_prob: LogProb,
     start: Mixture,
@@ -204,16 +248,18 @@ def boost_mixture(
     start           What fit_mixture returned, with a component near each mode that matters.
     max_components  None is added beyond this many. With 1, start is only refined.
 
-    The result's `bounds` runs from start's bound to its own.
+    The result's `bounds` runs from start's bound to its own. A run that has not converged warns.
     """
-    require(callable(log_prob), f"log_prob must be a function, not {type(log_prob).__name__}")
-    check_numbers(1, Integral, max_components=max_components)
+    (max_components,) = as_counts(max_components=max_components)
     start = as_start(start, max_components)
     generator = np.random.default_rng(rng)
     try:
-        with np.errstate(over="ignore"):  # a run that overflows ends in one of our errors
+        with np.errstate(over="ignore", under="ignore"):  # an overflow ends in one of our errors
+            check_log_prob(log_prob, start.sample(PROBE_DRAWS, CHECK_SEED))
             settled = settle(log_prob, start, generator)
-            return grow(log_prob, settled, max_components, generator)
+            q = grow(log_prob, settled, max_components, generator)
+            warn_unless_converged(log_prob, q, start)
+            return q
     except np.linalg.LinAlgError as error:
         raise FloatingPointError(
             "boosting diverged: a covariance became singular. Along some direction, log_prob is"

@@ -9,14 +9,23 @@ components; the updates are those of Bishop's Pattern Recognition and Machine Le
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bssl_ref import Array, Terms, as_rows, check_numbers, log_softmax, require, warn_of_strays
+from bssl_ref import (
+    Array,
+    Terms,
+    as_counts,
+    as_rows,
+    check_numbers,
+    log_softmax,
+    require,
+    warn_of_strays,
+)
 
 __all__ = ["Mixture", "fit_mixture"]
 
@@ -24,6 +33,8 @@ MAX_SIZE = 100_000_000  # components x (points + dimensions) x dimensions: about
 BLOCK_SIZE = 100_000  # points x dimensions in one pass of log_density, which bounds its memory
 TOLERANCE = 1e-3  # a fit has settled when its bound rises by less than this
 MIN_POINTS = 0.5  # a component that explains less than this many points is switched off
+MIN_SPAN, MAX_SPAN = 1e-150, 1e150  # of a column that varies: its square must be a float
+FAR_FROM_ZERO = 1e6  # in a column's spans. From here on, sums of its values lose their differences
 
 # The prior. Its location and scale come from the points, so their units do not matter.
 CONCENTRATION = 1.0
@@ -73,6 +84,7 @@ class Mixture:
     covariances: Array  # (K, d, d)
     bounds: Array
 
+    @np.errstate(under="ignore")  # a distant component adds 0
     def log_density(self, points: ArrayLike) -> Array:
         """The normalised log-density of what `sample` draws, (n,)."""
         points = as_rows("points", points, self.means.shape[1])
@@ -86,7 +98,7 @@ class Mixture:
         """n independent draws, (n, d)."""
         check_numbers(0, Integral, n=n)
         rng = np.random.default_rng(rng)
-        component = rng.choice(len(self.weights), n, p=self.weights)
+        component = rng.choice(len(self.weights), int(n), p=self.weights)
         draws = rng.standard_normal((n, self.means.shape[1]))
         for k, factor in enumerate(np.linalg.cholesky(self.covariances)):
             rows = component == k
@@ -222,6 +234,13 @@ def prior_for(points: Array) -> Prior:
     return Prior(CONCENTRATION, mean, MEAN_PRECISION, d, d * COVARIANCE_SHARE * covariance)
 
 
+def check_spans(points: Array) -> None:
+    for column, span in enumerate(np.ptp(points, axis=0)):
+        problem = f"points' column {column} spans {span:.3g}, and its variance is beyond a float"
+        require(span == 0 or MIN_SPAN <= span <= MAX_SPAN, f"{problem}: rescale it to other units")
+
+
+@np.errstate(under="ignore")  # a distant component's responsibility is 0
 def fit_mixture(
     points: ArrayLike,
     *,
@@ -233,13 +252,19 @@ def fit_mixture(
     points = as_rows("points", points)
     n, d = points.shape
     require(n > 0, "points is empty")
-    check_numbers(1, Integral, max_components=max_components, max_iterations=max_iterations)
+    max_components, max_iterations = as_counts(
+        max_components=max_components, max_iterations=max_iterations
+    )
     n_components = min(max_components, n)
     size = n_components * (n + max(d, n_components)) * d
     require(size <= MAX_SIZE, f"components x points x d is {size:,}; the limit is {MAX_SIZE:,}")
+    check_spans(points)
     warn_of_strays(points=points)  # one would set the prior's scale, and so widen every component
 
     rng = np.random.default_rng(rng)
+    is_far = np.abs(points[0]) > FAR_FROM_ZERO * np.ptp(points, axis=0)
+    origin = np.where(is_far, points[0], 0)
+    points = points - origin
     prior = prior_for(points)
     standardized = (points - prior.mean) / np.sqrt(column_variances(points))
     # Past a few dimensions, a needless component clings to its first points. So start again with
@@ -249,4 +274,5 @@ def fit_mixture(
         start = seed_components(standardized, n_components, rng)
         fits.append(ascend(points, start, prior, max_iterations))
         n_components = len(fits[-1].weights) // 2
-    return max(fits, key=lambda fit: fit.bounds[-1])
+    best = max(fits, key=lambda fit: fit.bounds[-1])
+    return replace(best, means=best.means + origin)

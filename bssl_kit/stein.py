@@ -10,25 +10,32 @@ with the kernel k(a, b) = exp(-|a - b|^2 / h), and score the gradient of the log
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Callable
-from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from autograd import make_vjp
 from numpy.typing import ArrayLike
 
+from bssl_kit.convergence import ConvergenceTest
+from bssl_kit.log_prob import LogProb, check_log_prob, value_and_score
 from bssl_ref import AdamState, Array, Terms, adam_step, as_numbers, as_rows, check_numbers, require
 
 __all__ = ["stein_terms", "svgd", "svgd_step"]
 
 MAX_PARTICLES = 10_000  # a step holds about three n x n matrices: 2.4 GB at the limit
 ROUNDING = 1e-14  # the share of a squared norm that rounding leaves between equal particles
+MAX_SPAN = 1e150  # of a coordinate over the particles. Beyond it, squared distances overflow
+TESTED_SHARE, MAX_TESTED_STEPS = 0.1, 50  # convergence is tested over a run's last steps
 
 
-def check_count(n: int) -> None:
+def check_particles(particles: Array) -> None:
+    n = len(particles)
     require(1 <= n <= MAX_PARTICLES, f"particles has {n} rows; the limit is 1 to {MAX_PARTICLES}")
+    is_small = np.ptp(particles, axis=0).max() <= MAX_SPAN
+    require(is_small, f"particles are over {MAX_SPAN:g} apart, which overflows: use larger units")
 
 
 def squared_distances(particles: Array) -> Array:
@@ -87,14 +94,15 @@ def repulsion(kernel: Array, particles: Array, h: float) -> Array:
 def stein_terms(particles: Array, scores: Array, *, bandwidth: str | float = "median") -> Terms:
     """The direction, (n, d), beside each term that went into it."""
     particles, scores = as_rows("particles", particles), as_rows("scores", scores)
-    check_count(len(particles))
+    check_particles(particles)
     shape = particles.shape
     require(scores.shape == shape, f"scores must be {shape}, as particles is, not {scores.shape}")
-    squares = squared_distances(particles)
-    h = kernel_bandwidth(squares, bandwidth)
-    kernel = rbf_kernel(squares, h)
-    pull = attraction(kernel, scores)
-    push = repulsion(kernel, particles, h)
+    with np.errstate(under="ignore"):  # the kernel of a distant pair is 0
+        squares = squared_distances(particles)
+        h = kernel_bandwidth(squares, bandwidth)
+        kernel = rbf_kernel(squares, h)
+        pull = attraction(kernel, scores)
+        push = repulsion(kernel, particles, h)
     return {
         "squared_distances": squares,
         "bandwidth": np.array(h),
@@ -116,29 +124,29 @@ def svgd_step(
     problem = f"the score is NaN, infinite or masked at step {state.step + 1}"
     require(np.isfinite(scores).all(), problem)
     direction = stein_terms(state.position, scores, bandwidth=bandwidth)["direction"]
-    return adam_step(state, -direction, learning_rate)
+    with np.errstate(under="ignore"):
+        return adam_step(state, -direction, learning_rate)
 
 
-def check_log_prob(values: Array, n: int) -> None:
-    require(np.shape(values) == (n,), f"log_prob must return ({n},), not {np.shape(values)}")
-    advice = "it must be finite everywhere, so give a positive variable as its logarithm"
-    require(np.isfinite(values).all(), f"log_prob returned NaN or infinity; {advice}")
+def as_score(log_prob: Any, particles: Array) -> Callable[[Array], Array]:
+    check_log_prob(log_prob, particles)
+    return lambda points: value_and_score(log_prob, points)[1]
 
 
-def value_and_score(log_prob: Any, points: Array) -> tuple[Array, Array]:
-    """log_prob at each point, (n,), and its gradient there, (n, d), from one backward pass."""
-    backward, values = make_vjp(log_prob)(points)
-    check_log_prob(values, len(points))
-    return values, backward(np.ones(len(points)))
-
-
-def score_of(log_prob: Any, particles: Array) -> Array:
-    _, scores = value_and_score(log_prob, particles)
-    return scores
+def warn_unless_converged(start: Array, test: ConvergenceTest) -> None:
+    if len(start) > 1 and np.all(start == start[0]):
+        advice = "the particles start at one point, and never separate. Start them at random"
+        warnings.warn(f"SVGD cannot converge: {advice}", stacklevel=3)
+    elif failure := test.failure():
+        warnings.warn(
+            f"SVGD has not converged: the particles {failure}; or rescale each coordinate so that"
+            " the target lies near the start, with a standard deviation near 1",
+            stacklevel=3,
+        )
 
 
 def svgd(
-    log_prob: Callable[[Array], Array] | None = None,
+    log_prob: LogProb | None = None,
     particles: ArrayLike | None = None,
     *,
     steps: int = 500,
@@ -150,6 +158,7 @@ def svgd(
 
     Give either log_prob, which maps (n, d) to (n,) in autograd.numpy and need not be normalised,
     or score, which maps (n, d) to the gradients, (n, d), and may use a new minibatch each call.
+    It warns if the particles have not converged.
     """
     require((log_prob is None) != (score is None), "give exactly one of log_prob and score")
     check_numbers(0, Integral, steps=steps)
@@ -157,10 +166,22 @@ def svgd(
     if particles is None:
         raise ValueError("particles is missing: give their starting positions, (n, d)")
     state = AdamState(as_rows("particles", particles).copy())
-    check_count(len(state.position))
-    if score is None:
-        score = partial(score_of, log_prob)
-    for _ in range(steps):
-        scores = score(state.position)
-        state = svgd_step(state, scores, learning_rate=learning_rate, bandwidth=bandwidth)
+    start = state.position
+    check_particles(start)
+    n_tested = min(math.ceil(TESTED_SHARE * steps), MAX_TESTED_STEPS)
+    test = None
+    with np.errstate(all="ignore"):  # an overflow or a NaN ends in our own error or warning
+        if score is None:
+            score = as_score(log_prob, start)
+        for steps_left in range(steps, 0, -1):
+            scores = score(state.position.copy())  # it may edit its argument
+            moved = svgd_step(state, scores, learning_rate=learning_rate, bandwidth=bandwidth)
+            if steps_left <= n_tested:
+                test = test or ConvergenceTest(state)
+                scores = as_rows("scores", scores)
+                terms = stein_terms(state.position, scores, bandwidth=bandwidth)
+                test.add(state.position, scores, terms)
+            state = moved
+        if test:
+            warn_unless_converged(start, test)
     return state.position

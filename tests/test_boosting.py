@@ -10,7 +10,7 @@ from helpers import ROOT
 from bssl_kit import boosting
 from bssl_kit.boosting import boost_mixture
 from bssl_kit.demos.targets import banana, correlated_gaussian, standard_normal, two_modes
-from bssl_kit.mixture import Mixture
+from bssl_kit.mixture import Mixture, fit_mixture
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -113,12 +113,54 @@ def test_a_diverging_run_says_so(log_prob, message):
         boost_mixture(log_prob, START)
 
 
+def separable(margins):
+    """A logistic likelihood of rows that are all on the right side, with no prior."""
+    return -anp.sum(anp.logaddexp(0, -margins), axis=1)
+
+
+@pytest.mark.parametrize(
+    "log_prob, d, message",
+    [
+        (lambda w: separable(w * np.array([1.0, 1, 2, 2])), 1, "infinite"),
+        (lambda w: separable(w @ np.array([[1.0, 2, -1], [2, -1, 3]])), 2, "prior"),
+        (lambda w: separable(w[:, :1]) - w[:, 1] ** 2, 2, "infinite"),
+        (lambda x: anp.logaddexp(standard_normal(x), -5.0), 1, "infinite"),
+        (lambda x: anp.where(abs(x[:, 0]) < 1, standard_normal(x), -1e10), 1, "cliff"),
+    ],
+    ids=["separable", "in a cone", "one weight without a prior", "a floor", "a cliff"],
+)
+def test_a_run_that_settles_on_a_wrong_answer_warns(log_prob, d, message):
+    start = fit_mixture(np.random.default_rng(0).normal(size=(50, d)))
+    with pytest.warns(UserWarning, match=f"not converged.*{message}"):
+        boost_mixture(log_prob, start, max_components=2)
+
+
+def test_a_heavy_tail_is_not_taken_for_infinite_mass():
+    q = boost_mixture(
+        lambda x: -anp.log1p(x[:, 0] ** 2), mixture([1.0], [[0]], [1]), max_components=2
+    )
+    assert q.bounds[-1] == pytest.approx(np.log(np.pi), abs=0.1)
+
+
+def test_a_log_prob_that_edits_its_argument_is_safe_and_so_is_numpys_error_state():
+    def log_prob(x):
+        x -= 3
+        return two_modes(x, distance=30)
+
+    with np.errstate(all="raise"):
+        q = boost_mixture(
+            log_prob, mixture([0.5, 0.5], [[-26], [32]], [1, 1]), max_components=np.int8(2)
+        )
+    np.testing.assert_allclose(q.means, [[33], [-27]], atol=0.02)
+    assert q.bounds[-1] == pytest.approx(0, abs=0.01)
+
+
 @pytest.mark.parametrize(
     "change, message",
     [
         ({"log_prob": START}, "log_prob must be a function"),
         ({"log_prob": anp.sum}, r"log_prob must return \(\d+,\)"),
-        ({"log_prob": lambda x: anp.where(x[:, 0] > 0, 0.0, -np.inf)}, "finite everywhere"),
+        ({"log_prob": lambda x: anp.where(x[:, 0] > 0, -x[:, 0], -np.inf)}, "finite everywhere"),
         ({"start": np.zeros((200, 2))}, "start must be a Mixture"),
         ({"start": replace(START, weights=[0.5])}, "start.weights must be positive, and sum"),
         ({"start": replace(START, weights=[0.5, 0.5])}, "start.weights must have the shape"),
@@ -129,6 +171,7 @@ def test_a_diverging_run_says_so(log_prob, message):
         ({"start": replace(START, covariances=np.ones((1, 2, 2)))}, "positive definite"),
         ({"start": mixture([1.0], np.zeros((1, 600)), [1])}, "the limit is"),
         ({"max_components": 10**6}, "max_components.*the limit is"),
+        ({"max_components": np.int32(5000)}, "max_components.*the limit is"),
         ({"max_components": 0}, "max_components"),
     ],
 )

@@ -123,6 +123,9 @@ def test_a_banana_is_fitted_at_least_twice_as_well_as_by_one_gaussian():
         (np.zeros((0, 2)), {}, "empty"),
         (BLOBS, {"max_components": 0}, "max_components"),
         (np.zeros((30, 9000)), {}, "the limit is"),
+        (np.zeros((50_000, 2)), {"max_components": np.int32(50_000)}, "the limit is"),
+        (1e160 * BLOBS, {}, "column 0 spans.*units"),
+        ([1, 1e-170] * BLOBS, {}, "column 1 spans.*units"),
     ],
 )
 def test_bad_input_is_refused(points, options, message):
@@ -136,6 +139,32 @@ def test_a_stray_row_is_named(n, stray):
     points[7, 1] = stray
     with pytest.warns(UserWarning, match="points has 1 value.*row 7, column 1"):
         fit_mixture(points, max_components=3)
+
+
+@pytest.mark.parametrize("unit", [1e-140, 1e140])
+def test_units_and_a_constant_timestamp_do_not_change_the_fit(unit):
+    plain = fit_mixture(np.c_[BLOBS, np.zeros(400)], max_components=4)
+    other = fit_mixture(unit * np.c_[BLOBS, np.full(400, 1.7e18)], max_components=4)
+    np.testing.assert_allclose(other.means / unit, plain.means + [0, 0, 1.7e18], rtol=1e-6)
+    np.testing.assert_allclose(other.covariances / unit**2, plain.covariances, atol=1e-6)
+
+
+def test_small_integers_and_numpys_error_state_change_nothing():
+    points = np.r_[BLOBS, BLOBS + 300]
+    expected = fit_mixture(points, max_components=5).log_density(points)
+    with np.errstate(all="raise"):
+        fitted = fit_mixture(points, max_components=np.int8(5), max_iterations=np.int16(500))
+        assert np.array_equal(fitted.log_density(points), expected)
+        assert fitted.sample(np.int8(127), 0).shape == (127, 2)
+
+
+def test_it_is_the_prior_that_merges_small_clusters(monkeypatch):
+    centres = 10 * np.array(list(np.ndindex(2, 4)))[:, ::-1]
+    points = np.repeat(centres, 30, axis=0) + np.random.default_rng(0).normal(size=(240, 2))
+    assert len(fit_mixture(points).weights) < 4
+    monkeypatch.setattr(mixture, "COVARIANCE_SHARE", 0.01)
+    distances = np.linalg.norm(fit_mixture(points).means - centres[:, None], axis=2)
+    assert np.all(distances.min(axis=1) < 2)
 
 
 @pytest.mark.parametrize("d", [5, 20, 50])

@@ -1,4 +1,6 @@
 import tracemalloc
+import warnings
+from functools import partial
 
 import autograd.numpy as anp
 import numpy as np
@@ -7,10 +9,15 @@ from autograd import grad
 from helpers import edited, needs, report_of
 
 from bssl_kit.demos.stein import experiment
+from bssl_kit.demos.targets import banana
 from bssl_kit.oracle import assert_matches
 from bssl_kit.stein import stein_terms, svgd, svgd_step
 from bssl_ref import AdamState
 
+pytestmark = pytest.mark.filterwarnings("error")  # so a run that has converged must be silent
+unconverged = partial(pytest.warns, UserWarning, match="not converged")
+
+CLOUD = np.random.default_rng(0).normal(size=(50, 2))
 PARTICLES = np.random.default_rng(0).normal(size=(12, 3)) * [1, 2, 3]
 MASKED = np.ma.masked_equal(PARTICLES, PARTICLES[3, 1])
 
@@ -72,16 +79,82 @@ def test_a_ready_made_score_gives_the_same_particles_and_may_be_noisy():
 
 
 @pytest.mark.parametrize("rule", ["median", "blackjax", 2.0])
-@pytest.mark.parametrize("n", [1, 5])
-def test_one_particle_or_coincident_ones_climb_to_the_mode(n, rule):
-    x = svgd(standard_normal, np.full((n, 2), 3.1), bandwidth=rule, steps=300)
-    assert np.all(abs(x) < 0.01)
+def test_one_particle_climbs_to_the_mode_and_coincident_ones_do_so_with_a_warning(rule):
+    run = partial(svgd, score=lambda x: -x, bandwidth=rule, steps=300)
+    assert np.all(abs(run(particles=np.full((1, 2), 3.1))) < 0.01)
+    with pytest.warns(UserWarning, match="start at one point"):
+        assert np.all(abs(run(particles=np.full((5, 2), 3.1))) < 0.01)
+
+
+def gaussian_score(mean, std):
+    return lambda x: (mean - x) / np.square(std)
+
+
+RIDGE_PRECISION = np.linalg.inv(1e4 * np.array([[1, 0.9999], [0.9999, 1]]))
+
+
+@pytest.mark.parametrize(
+    "score, n, message",
+    [
+        pytest.param(gaussian_score(170, 10), 50, "not reached", id="distant"),
+        pytest.param(gaussian_score(170, 10), 1, "not reached", id="distant, for one particle"),
+        pytest.param(gaussian_score(0, [1, 100]), 50, "narrower", id="one wide coordinate"),
+        pytest.param(gaussian_score(0, [1, 1e-4]), 50, "wider", id="one narrow coordinate"),
+        pytest.param(lambda x: -x @ RIDGE_PRECISION, 50, "narrower", id="a long diagonal ridge"),
+        pytest.param(lambda x: -x * (abs(x) < 1.5), 50, "narrower", id="a cliff"),
+        pytest.param(lambda x: 2 / (1 + np.exp(x)), 50, "converged", id="no prior"),
+    ],
+)
+def test_a_run_that_has_not_converged_warns(score, n, message):
+    with pytest.warns(UserWarning, match=message):
+        svgd(particles=CLOUD[:n], score=score)
+
+
+@pytest.mark.parametrize("unit", [1e-100, 1e-9, 1, 1e6, 1e9, 1e12, 1e100])
+def test_in_any_units_the_particles_are_right_or_it_warns(unit):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        x = svgd(None, unit * CLOUD, score=gaussian_score(3 * unit, unit), learning_rate=unit / 10)
+    is_right = np.allclose([x.mean(axis=0) / unit - 2, x.std(axis=0) / unit], 1, atol=0.1)
+    assert is_right == (unit < 1e9)  # from there on, Adam's epsilon outweighs the direction
+    assert ["not converged" in str(w.message) for w in caught] == ([] if is_right else [True])
+
+
+def test_noise_in_the_score_neither_raises_a_warning_nor_hides_one():
+    rng = np.random.default_rng(0)
+    x = svgd(particles=CLOUD, score=lambda x: -x + 3 * rng.normal(size=2))
+    np.testing.assert_allclose(x.std(axis=0), 1, atol=0.2)
+    with pytest.warns(UserWarning, match="not reached"):
+        svgd(particles=CLOUD, score=lambda x: (170 - x) / 100 + 0.3 * rng.normal(size=2))
+
+
+def test_particles_that_converge_too_narrow_in_many_dimensions_are_silent():
+    x = svgd(particles=np.random.default_rng(0).normal(size=(30, 40)), score=lambda x: -x)
+    assert x.std() < 0.5
+
+
+def test_a_score_that_edits_its_argument_does_not_move_the_particles():
+    def score(x):
+        x -= 3
+        return -x
+
+    np.testing.assert_allclose(svgd(particles=CLOUD, score=score).mean(axis=0), 3, atol=0.1)
+
+
+def test_small_integers_and_numpys_error_state_change_nothing():
+    start = np.r_[CLOUD, [[9, 90]]]  # the last one's kernel underflows
+    with unconverged():
+        expected = svgd(banana, start, steps=127)
+    with unconverged(), np.errstate(all="raise"):
+        assert np.array_equal(svgd(banana, start, steps=np.int8(127)), expected)
+        svgd_step(AdamState(start), -start, learning_rate=0.1)
 
 
 def test_memory_has_no_n_by_n_by_d_term():
     x = np.random.default_rng(0).normal(size=(200, 1000))
     tracemalloc.start()
-    svgd(standard_normal, x, steps=1)
+    with unconverged():
+        svgd(standard_normal, x, steps=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20 * x.nbytes  # an (n, n, d) array would be 200 times
@@ -97,6 +170,7 @@ def test_memory_has_no_n_by_n_by_d_term():
         ({"score": lambda x: x}, "exactly one"),
         ({"particles": np.zeros(5)}, "particles must be"),
         ({"particles": np.zeros((10_001, 1))}, "limit is 1 to 10000"),
+        ({"particles": 1e160 * PARTICLES}, "overflows"),
         ({"particles": None}, "particles is missing"),
         ({"particles": MASKED}, "particles holds .* masked value, first in row 3"),
         ({"log_prob": None, "score": lambda x: MASKED}, "score is .* masked at step 1"),
