@@ -2,6 +2,7 @@
 
 p(y|z,x) is one Gaussian, so it is z that gives p(y|x) its branches and its skew. q(y|x) mixes C
 Gaussians: Eq. 8 pulls the model towards q(y|x), which must be able to take the same shapes.
+On few labels the networks are overconfident, so predictions mix Eq. 20 with a linear model.
 Shapes are the reference's. Inside this file y is standardised, and has a last axis of length 1.
 """
 
@@ -10,7 +11,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import autograd.numpy as np
@@ -18,6 +18,7 @@ from autograd.tracer import getval
 from numpy.typing import ArrayLike
 
 import bssl_ref as ref
+from bssl_kit.linear import LinearModel, fit_linear
 from bssl_ref import Array, Network, Params, Settings, Terms, require
 
 __all__ = ["log_predictive", "sample_predictive", "train_regression"]
@@ -156,6 +157,8 @@ class Regression:
     y_shift: float
     y_scale: float
     step: int = 0  # the training step that these parameters come from
+    linear: LinearModel | None = None
+    linear_weight: float = 0.0  # its share of each prediction. Eq. 20 has the rest
 
 
 def run_label_network(w_y: Network, z: Array, x: Array) -> Array:
@@ -211,6 +214,26 @@ def gibbs_log_density(
     return log_totals - np.log(chains * steps)
 
 
+def mix(linear: Array, gibbs: Array, linear_weight: Array | float) -> Array:
+    """The mixture's log-density, from those of the linear model and of Eq. 20."""
+    return np.logaddexp(np.log(linear_weight) + linear, np.log1p(-linear_weight) + gibbs)
+
+
+def draw_predictions(
+    model: Regression, x: Array, n: int, steps: int, rng: np.random.Generator
+) -> Array:
+    """(n, B). A draw is a random step of its own chain or, by its weight, the linear model's."""
+    shape = (n, len(x))
+    chosen_step = rng.integers(steps, size=shape)
+    draws = np.empty(shape)
+    for t, (y, _, _) in enumerate(gibbs_chains(model.params, x, shape, steps, rng)):
+        draws[chosen_step == t] = y[chosen_step == t, 0]
+    if model.linear:
+        from_linear = rng.random(shape) < model.linear_weight
+        draws = np.where(from_linear, model.linear.sample(x, n, rng), draws)
+    return draws
+
+
 def log_predictive(
     model: Regression,
     x: ArrayLike,
@@ -223,10 +246,13 @@ def log_predictive(
     """Each row's log p(y|x), (B,), for x, (B, D), and y, (B,), in their own units."""
     x = scaled_rows(model, x)
     y = (as_targets("y", y, len(x)) - model.y_shift) / model.y_scale
-    ref.check_numbers(1, Integral, chains=chains, gibbs_steps=gibbs_steps)
+    chains, gibbs_steps = ref.as_counts(chains=chains, gibbs_steps=gibbs_steps)
     seed = int(np.random.default_rng(rng).integers(2**63))
     with np.errstate(all="ignore"):  # an overflow is reported below, with its row
         log_densities = gibbs_log_density(model.params, x, y, chains, gibbs_steps, seed)
+        if model.linear:
+            linear = model.linear.log_density(x, y[:, 0])
+            log_densities = mix(linear, log_densities, model.linear_weight)
     ref.refuse_rows(~np.isfinite(log_densities), "x or y is too far from the training rows")
     return log_densities - np.log(model.y_scale)
 
@@ -239,24 +265,18 @@ def sample_predictive(
     *,
     gibbs_steps: int = 10,
 ) -> Array:
-    """n independent draws of y for each row of x, (n, B), in y's own units.
-
-    Each is one step of its own chain, chosen at random, so they follow log_predictive's density.
-    """
+    """n independent draws of y for each row of x, (n, B), from log_predictive's density."""
     x = scaled_rows(model, x)
-    ref.check_numbers(1, Integral, n=n, gibbs_steps=gibbs_steps)
-    size = int(n) * len(x)
+    n, gibbs_steps = ref.as_counts(n=n, gibbs_steps=gibbs_steps)
+    size = n * len(x)
     require(size <= MAX_DRAWS, f"n x the rows of x is {size:,}; the limit is {MAX_DRAWS:,}")
     rng = np.random.default_rng(rng)
     draws = np.empty((n, len(x)))
     with np.errstate(all="ignore"):  # an overflow is reported below, with its row
         for rows in blocks(len(x)):
             for chains in blocks(n):
-                block = draws[chains, rows]
-                chosen_step = rng.integers(gibbs_steps, size=block.shape)
-                run = gibbs_chains(model.params, x[rows], block.shape, gibbs_steps, rng)
-                for t, (y, _, _) in enumerate(run):
-                    block[chosen_step == t] = model.y_shift + model.y_scale * y[chosen_step == t, 0]
+                y = draw_predictions(model, x[rows], chains.stop - chains.start, gibbs_steps, rng)
+                draws[chains, rows] = model.y_shift + model.y_scale * y
     ref.refuse_rows(~np.isfinite(draws.T), "x is too far from the training rows")
     return draws
 
@@ -269,6 +289,7 @@ MAX_HELD_OUT = 500
 N_CHECKS = 20  # of the held-out rows: often at first, since a few labels overfit within 50 steps
 CHECK_CHAINS, CHECK_GIBBS_STEPS = 32, 5
 CHECK_NOISE = 0.03  # in nats a row. A later step wins unless it is this much worse than the best
+LINEAR_WEIGHTS = np.linspace(0.0005, 0.9995, 1000)  # the middles of equal parts of (0, 1)
 
 
 def init_params(
@@ -323,6 +344,15 @@ def steps_to_check(steps: int) -> set[int]:
     return {round(step) for step in np.geomspace(1, steps, N_CHECKS)}
 
 
+def weigh_linear(linear: Array, gibbs: Array) -> float:
+    """The linear model's weight, from both log-densities of the held-out rows, (B,).
+
+    It is the posterior mean under a uniform prior, so a few rows cannot rule either model out.
+    """
+    log_likelihoods = np.sum(mix(linear, gibbs, LINEAR_WEIGHTS[:, None]), axis=1)
+    return float(ref.softmax(log_likelihoods) @ LINEAR_WEIGHTS)
+
+
 def train_regression(
     x_labeled: ArrayLike,
     y_labeled: ArrayLike,
@@ -343,14 +373,17 @@ def train_regression(
     y_labeled   One number for each labeled row, in any units.
     bayesian    True keeps a posterior over W_y, and False a point estimate.
     generative  False drops p(x|z), which leaves Figure 1(c). It has no use for unlabeled rows.
-    holdout     This share of the labels, 500 at most, is not trained on, and picks the step whose
-                parameters are returned. With 0 they are the last step's, however overfitted.
+    holdout     This share of the labels, 500 at most, is kept from the networks. It picks the
+                step whose parameters are returned, and the linear model's weight. With 0 you get
+                Eq. 20 alone at the last step, however overfitted.
     """
     x_l, y_l, x_u = as_data(x_labeled, y_labeled, x_unlabeled, generative)
     n_labeled, n_features = x_l.shape
     n_held_out = count_held_out(holdout, n_labeled)
     ref.check_schedule(steps, learning_rate)
-    ref.check_numbers(1, Integral, batch_size=batch_size)
+    steps, batch_size, n_latent = ref.as_counts(
+        steps=steps, batch_size=batch_size, n_latent=n_latent
+    )
     n_rows = min(batch_size, n_labeled) + min(batch_size, N_COMPONENTS * len(x_u))
     ref.check_networks(hidden, n_features, 3 * N_COMPONENTS, n_latent, n_rows=n_rows)
     ref.warn_of_strays(x_labeled=x_l, x_unlabeled=x_u)
@@ -366,20 +399,29 @@ def train_regression(
     start = init_params(n_features, n_latent, hidden, rng, bayesian=bayesian, generative=generative)
     loss = batch_loss(x_l[kept], y_l[kept], x_u, batch_size, steps, rng)
 
-    def held_out_score(params: Params) -> float:
-        x, y = x_l[held_out], y_l[held_out]
-        with np.errstate(all="ignore"):  # if the run is diverging, its next step says so
-            return np.sum(gibbs_log_density(params, x, y, CHECK_CHAINS, CHECK_GIBBS_STEPS, seed=0))
+    x_held, y_held = x_l[held_out], y_l[held_out]
+
+    @np.errstate(all="ignore")  # if the run is diverging, its next step says so
+    def held_out_log_density(params: Params) -> Array:
+        return gibbs_log_density(params, x_held, y_held, CHECK_CHAINS, CHECK_GIBBS_STEPS, seed=0)
 
     model, best_score = Regression(start, shift, scale, y_shift, y_scale), -np.inf
     checked = steps_to_check(steps)
     for params, adam, _ in ref.minimize(loss, start, steps=steps, learning_rate=learning_rate):
         if adam.step in checked:
-            score = held_out_score(params)
+            score = np.sum(held_out_log_density(params))
             best_score = max(best_score, score)
             if score >= best_score - CHECK_NOISE * n_held_out:
                 model = replace(model, params=params, step=adam.step)
-    return model
+    if n_held_out == 0:
+        return model
+
+    with np.errstate(under="ignore"):
+        # It sees the held-out rows, and so did the choice of the step: both scores are optimistic.
+        linear = fit_linear(x_l, y_l[:, 0])
+        linear_log_density = linear.log_density(x_held, y_held[:, 0])
+        weight = weigh_linear(linear_log_density, held_out_log_density(model.params))
+    return replace(model, linear=linear, linear_weight=weight)
 
 
 # ---- Checking input ----
@@ -407,7 +449,7 @@ def as_data(
 
 def count_held_out(holdout: float, n_labeled: int) -> int:
     ref.check_numbers(0, holdout=holdout)
-    n_held_out = math.ceil(holdout * n_labeled)
+    n_held_out = math.ceil(float(holdout) * n_labeled)
     require(n_held_out < n_labeled, f"holdout is a share, and {holdout} leaves no row to train on")
     return min(n_held_out, MAX_HELD_OUT)
 

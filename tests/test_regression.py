@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from autograd import grad
-from helpers import ROOT
+from helpers import ROOT, needs
 
 import bssl_ref as ref
 from bssl_kit import regression
-from bssl_kit.demos.regression import two_branches
+from bssl_kit.linear import RIDGES, fit_linear
 from bssl_kit.regression import Regression, log_predictive, sample_predictive, train_regression
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -241,7 +241,55 @@ def test_memory_does_not_grow_with_the_chains():
     assert peak < 10e6  # 2,000 draws of W_y would be 75 MB
 
 
+# ---- The linear model, and its share ----
+
+
+@pytest.mark.parametrize("n, d", [(20, 3), (6, 9)])
+def test_the_linear_models_density_is_a_ratio_of_marginal_likelihoods(n, d):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n + 1, d))
+    y = x[:, 0] + rng.normal(size=n + 1)
+
+    def log_marginal(rows, ridge):
+        """By quadrature over the noise's log-variance, of y's joint Gaussian."""
+        shape = np.eye(rows) + (x[:rows] @ x[:rows].T + 1) / ridge
+        log_vars = np.arange(-25, 15, 0.02)
+        squares = y[:rows] @ np.linalg.solve(shape, y[:rows]) / np.exp(log_vars)
+        log_det = np.linalg.slogdet(2 * np.pi * shape).logabsdet + rows * log_vars
+        return np.logaddexp.reduce(-(squares + log_det) / 2)
+
+    model = fit_linear(x[:n], y[:n])
+    assert model.ridge == max(RIDGES, key=lambda ridge: log_marginal(n, ridge))
+    expected = log_marginal(n + 1, model.ridge) - log_marginal(n, model.ridge)
+    np.testing.assert_allclose(model.log_density(x[n:], y[n:]), expected, rtol=1e-6)
+
+
+def test_rows_that_only_one_model_explains_give_laplaces_rule_of_succession():
+    linear = np.array([0.0] * 2 + [-1000.0] * 6)
+    assert regression.weigh_linear(linear, -1000 - linear) == pytest.approx(3 / 10, abs=1e-4)
+
+
+def test_draws_follow_the_density_of_the_mixture():
+    linear = fit_linear(DATA["x_labeled"], DATA["y_labeled"][:, 0] + 4)
+    model = replace(in_other_units(linear_gaussian()[0]), linear=linear, linear_weight=0.3)
+    grid, cell = np.linspace(-300, 500, 401, retstep=True)
+    mass = cell * np.exp(log_predictive(model, np.full((401, D), 5), grid, chains=512))
+    assert mass.sum() == pytest.approx(1, abs=0.002)
+    draws = sample_predictive(model, np.full((1, D), 5), 4000, 0)
+    for edge in 81, 111, 141:
+        assert np.mean(draws < edge) == pytest.approx(mass[grid < edge].sum(), abs=0.04)
+
+
 # ---- Training ----
+
+
+def two_branches(n, rng):
+    """x, y, and the true log p(y|x)."""
+    x = rng.uniform(-2, 2, n)
+    y = 10 * np.where(rng.random(n) < 0.5, np.sin(x), np.cos(x)) + rng.standard_normal(n)
+    on_either = np.logaddexp(log_normal(y, 10 * np.sin(x), 1), log_normal(y, 10 * np.cos(x), 1))
+    return x[:, None], y, on_either - np.log(2)
+
 
 X, Y, _ = two_branches(40, np.random.default_rng(0))
 
@@ -273,6 +321,45 @@ def test_held_out_rows_stop_a_few_labels_from_being_overfitted():
     assert model.step == 100
 
 
+def test_fifty_labels_on_mixed_columns_and_a_skewed_y_keep_up_with_a_linear_model():
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.lognormal(size=(400, 3)), np.eye(8)[rng.integers(8, size=400)]]
+    y = 30 * x[:, 0] + 20 * x[:, 3] + rng.lognormal(0, 0.7, 400)
+    model = fit(x[:50], y[:50], x[50:200], hidden=(16,), steps=60)
+    ridge = needs("sklearn.linear_model", "classifier").BayesianRidge().fit(x[:50], y[:50])
+    x, y = x[200:], y[200:]
+    mean, std = ridge.predict(x, return_std=True)
+    floor = log_normal(y, mean, std**2).mean() - 0.7
+    assert log_predictive(model, x, y).mean() > floor
+    assert log_predictive(replace(model, linear_weight=0), x, y).mean() < floor, "the control"
+    low, high = np.quantile(sample_predictive(model, x, 100, 0), [0.05, 0.95], axis=0)
+    assert np.mean((low < y) & (y < high)) > 0.75
+
+
+def test_small_integers_and_numpys_error_state_change_nothing():
+    def run(integer):
+        sizes = {"steps": integer(3), "batch_size": integer(127), "n_latent": integer(70)}
+        model = fit(u=X, hidden=[integer(100)], **sizes)
+        log_densities = log_predictive(
+            model, X[:2], [0, 1e4], chains=integer(40), gibbs_steps=integer(4)
+        )
+        return np.r_[log_densities, sample_predictive(model, X[:2], integer(127), 0).ravel()]
+
+    expected = run(int)
+    with np.errstate(all="raise"):
+        assert np.array_equal(run(np.int8), expected)
+
+
+def test_two_labels_are_enough_to_run():
+    assert np.isfinite(log_predictive(fit(X[:2], Y[:2]), X, Y, chains=2)).all()
+
+
+def test_a_text_column_is_named():
+    table = needs("pandas", "dev").DataFrame({"age": Y, "region": ["north", "south"] * 20})
+    with pytest.raises(ValueError, match="region"):
+        fit(table)
+
+
 def test_unlabeled_rows_reach_the_networks():
     assert not np.allclose(fit(u=X).params["p_x"][0], fit(u=X[::-1]).params["p_x"][0])
 
@@ -280,7 +367,7 @@ def test_unlabeled_rows_reach_the_networks():
 @pytest.mark.parametrize("options", [{}, {"bayesian": True}, {"generative": False}], ids=str)
 def test_units_and_a_constant_column_do_not_change_the_model(options):
     def converted(x):
-        return np.c_[1e150 * x, np.full(len(x), 7.0)]
+        return np.c_[1e150 * x, np.full(len(x), 1_700_000_000_123_456_789.0)]
 
     plain = fit(np.c_[X, np.zeros(40)], **options)
     other = fit(converted(X).tolist(), (1e-6 * Y + 0.01)[:, None], **options)
