@@ -222,7 +222,7 @@ def has_mass_beyond(log_prob: LogProb, q: Mixture, k: int, origin: Array) -> boo
 
 def warn_unless_converged(log_prob: LogProb, q: Mixture, start: Mixture) -> None:
     _, error = estimate_bound(log_prob, q, np.random.default_rng(CHECK_SEED))
-    heavy = np.flatnonzero(q.weights > q.weights.mean() / 2)
+    heavy = np.flatnonzero(q.weights > q.weights.mean() / 2).tolist()
     if error > SETTLED_RISE:
         cause = (
             f"the bound's standard error is {error:.2g} nats. log_prob may lack a prior, or have a"
