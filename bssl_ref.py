@@ -433,8 +433,8 @@ START_WEIGHT_LOG_VAR = -6.0  # and q(W_y) narrower
 START_KL_Z_WEIGHT = 0.5  # a warm-up raises the weight on the KL of z from this to 1
 SSLAPD_WARMUP = 0.15  # over this fraction of the steps
 
-# Eq. 9 as printed drowns a few labels. So by default they count, together, as a "mass" of rows: a
-# fifth of the unlabeled ones, and at least 2,000. Six labels then count 333 times each, and
+# Eq. 9 as printed drowns a few labels. So by default their total weight, or mass, is that of a
+# fifth of the unlabeled rows, and at least 2,000. Six labels then count 333 times each, and
 # alpha, ten times the mass, is 20,000.
 MIN_LABEL_MASS = 2000
 UNLABELED_ROWS_PER_LABEL_MASS = 5

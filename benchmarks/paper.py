@@ -1,7 +1,7 @@
-"""The paper's experiment over seeds 0 to 19, its other claims, and the same model on real data.
+"""The paper's experiment over seeds 0 to 19, its controls, and the same model on real data.
 
 python benchmarks/paper.py table1 [--quick]
-python benchmarks/paper.py controls|claims
+python benchmarks/paper.py controls|printed
 python benchmarks/paper.py pendigits --data DIR
 """
 
@@ -107,27 +107,18 @@ def controls(seeds: int) -> None:
     row("M2, by Bayes' rule", *accuracy_cells(np.array(by_bayes)))
 
 
-def claims(seeds: int) -> None:
-    printed = {"labeled_weight": 1, "alpha": 0.6, "warmup": 0, "min_variance": 0}
-    header("Setting", "Method", *COLUMNS)
-    settings: list[tuple[str, int, dict[str, Any]]] = [
-        ("Eq. 9 as printed", 0, printed),
-        ("Defaults, the six placed labels", 0, {}),
-        ("Defaults, 6 random labels", 3, {}),
-        ("Defaults, 12 random labels", 6, {}),
-    ]
-    for title, per_class, options in settings:
-        for method in "SSLPE", "SSLAPD":
-            runs = []
-            for seed in range(seeds):
-                x, y, *test = figures.moons_data(seed)
-                x_l, y_l = ref.SIX_X, ref.SIX_Y
-                if per_class:
-                    chosen = random_labels(y, per_class, seed)
-                    x_l, y_l = x[chosen], y[chosen]
-                model = ref.train(x_l, y_l, x, bayesian=method == "SSLAPD", rng=seed, **options)
-                runs.append(figures.score(model, *test))
-            row(title, method, *accuracy_cells(np.array(runs)))
+def as_printed(seeds: int) -> None:
+    printed: dict[str, Any] = {"labeled_weight": 1, "alpha": 0.6, "warmup": 0, "min_variance": 0}
+    header("Eq. 9 as printed", *COLUMNS)
+    for method in "SSLPE", "SSLAPD":
+        runs = []
+        for seed in range(seeds):
+            x, _, *test = figures.moons_data(seed)
+            model = ref.train(
+                ref.SIX_X, ref.SIX_Y, x, bayesian=method == "SSLAPD", rng=seed, **printed
+            )
+            runs.append(figures.score(model, *test))
+        row(method, *accuracy_cells(np.array(runs)))
 
 
 def pendigits(folder: Path, seeds: int) -> None:
@@ -149,7 +140,7 @@ def pendigits(folder: Path, seeds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["table1", "controls", "claims", "pendigits"])
+    parser.add_argument("part", choices=["table1", "controls", "printed", "pendigits"])
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds pendigits.csv")
     parser.add_argument("--seeds", type=int, help="20 for table1, and otherwise 5")
     parser.add_argument("--quick", action="store_true", help="table1 as figures.py --quick trains")
@@ -158,7 +149,7 @@ if __name__ == "__main__":
         table1(args.seeds or 20, args.quick)
     elif args.part == "controls":
         controls(args.seeds or 5)
-    elif args.part == "claims":
-        claims(args.seeds or 5)
+    elif args.part == "printed":
+        as_printed(args.seeds or 5)
     else:
         pendigits(args.data, args.seeds or 5)

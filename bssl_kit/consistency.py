@@ -7,7 +7,7 @@ In the model p(x) does not depend on the classifier, so nothing carries a label 
 Here a row and a twin of it, drawn through the encoder and decoder, must get the same label, as in
 CPC-VAE (Hope et al., 2020). The labels must also be confident, and use every class, which is
 information maximisation (Bridle et al., 1991; Krause et al., 2010). Both act on q(y|x), and Eq. 8
-draws p(y|z,x) after it. This file is also the worked example of `train`'s `objective` argument.
+makes p(y|z,x) agree with it. This file is the worked example of `train`'s `objective` argument.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from bssl_ref import Array, Model, Params, Settings, Terms
 __all__ = ["train_consistent"]
 
 KL_Z_WEIGHT = 0.5  # throughout, in place of the warm-up, for a sharper decoder
-# From a row to its twin, as a root mean square over the columns. Bits are not standardised, and a
-# longer move of theirs can merge two classes.
+# From a row to its twin, as a root mean square over the columns. Bernoulli inputs are not
+# standardised, and a longer move of theirs can merge two classes.
 MAX_MOVE = {"gaussian": 0.2, "bernoulli": 0.05}
 DISAGREEMENT_WEIGHT = 30
 INFORMATION_WEIGHT = 3

@@ -158,7 +158,7 @@ class ExactPrediction(NamedTuple):
 def label_probs(
     model: Model, x: Array, z: Array, w_y: Network | None, rng: np.random.Generator
 ) -> Array:
-    """One run's p(y|x), (B, K), from its z, (B, N, Z). Each W_y meets the next few particles."""
+    """One run's p(y|x), (B, K), from its z, (B, N, Z). Each draw of W_y uses a few of the N."""
     if w_y is None:
         n_draws = WEIGHT_DRAWS if ref.is_bayesian(model.params) else 1
         draws = (ref.sample_weights(model.params, (), rng) for _ in range(n_draws))

@@ -85,12 +85,12 @@ def test_the_pictured_chains_follow_their_transition_matrix(tour):
 
 
 SLIPS = [
-    ("np.exp(elbos) / np.sum(np.exp(elbos))", "elbos / np.sum(elbos)"),
+    ("np.exp(elbos) / np.sum(np.exp(elbos))", "ref.softmax(1.1 * elbos)"),
     ("log_var / 2", "log_var"),
     ("return up", "return down"),
     ("np.log(np.mean(np.exp(log_ratios - peak), axis=0))", "np.mean(log_ratios - peak, axis=0)"),
-    (' - terms["kl_z"]', ""),
-    (" - entropy(probs).mean(axis=0)", " - entropy(probs).mean()"),
+    ('terms["kl_z"]', 'ref.untraced(terms["kl_z"])'),
+    (" - entropy(probs).mean(axis=0)", " - entropy(probs[0])"),
 ]
 
 
