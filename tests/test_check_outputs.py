@@ -33,6 +33,16 @@ def test_one_scalar_passes_and_the_kls_form_is_found(cases, model, name, tmp_pat
     )
 
 
+def test_an_arbitrary_value_is_seldom_given_a_cause(cases):
+    """Without the test of luck, thousands of candidates name one for most such values."""
+    file = recorded(cases["m2_gaussian_analytic"])
+    factors = np.random.default_rng(0).uniform(0.8, 1.2, 8)
+    values = np.float32(factors * file["value/objective"])
+    reports = [report_of(check_outputs, file | {"value/objective": value}) for value in values]
+    assert all(report.verdict == "fail" for report in reports)
+    assert sum(bool(report.causes) for report in reports) <= 2
+
+
 @pytest.fixture
 def file(cases):
     return recorded(cases["sslapd_gaussian_analytic"])

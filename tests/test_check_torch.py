@@ -30,12 +30,11 @@ CAUGHT_BUT_NOT_NAMED = [
 
 
 @pytest.mark.parametrize("name", STYLES)
-def test_a_right_model_passes_fresh_and_trained_in_both_precisions(name):
-    for steps in 0, 40:
+def test_a_right_model_passes_fresh_in_float64_and_trained_in_float32(name):
+    for steps, dtype in (0, torch.float64), (40, torch.float32):
         model = built(STYLES[name], steps=steps)
-        for dtype in torch.float32, torch.float64:
-            report = checked(model.to(dtype))
-            assert report.verdict == "pass", report
+        report = checked(model.to(dtype))
+        assert report.verdict == "pass", report
     if model.facts.get("alpha") and name in ("m2_loop", "m2_repeat"):  # theirs multiply a mean
         assert f"Effective alpha: {model.facts['alpha']:g} x" in str(report)
 

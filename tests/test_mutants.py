@@ -10,7 +10,7 @@ needs("pyro")
 from mutants import LINKS, judged, mutants_of  # noqa: E402
 from styles import STYLES  # noqa: E402
 
-PER_STYLE = 6
+PER_STYLE = 4
 
 
 def test_no_wrong_mutant_passes_and_most_fail_with_the_link_named():

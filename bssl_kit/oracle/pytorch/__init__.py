@@ -4,6 +4,7 @@ Watch one call:
   arguments.py, data.py   what the user gave
   calling.py              call the loss, and leave the model as it was
   watching.py, marks.py   mark each tensor with the layers and draws that it came from
+  functions.py            what the functions that the loss calls mean
   operations.py, tags.py  tag each entry with its row, class and draw; inputs.py starts them
 Read it:
   locating.py             the parts of the model; scope.py refuses what is not one of ours

@@ -16,6 +16,7 @@ from bssl_kit.oracle.pytorch.marks import Source
 from bssl_ref import Array
 
 PARALLEL = 1e-4  # the most that the cosine of two parallel vectors falls short of 1
+SAME_LOGIT = 1e-5
 NOT_Q_Y = (
     "it reads a network that is not q(y|x) on the rows given, such as a learned prior. If it"
     " classifies labeled rows, pass them as labeled="
@@ -47,7 +48,10 @@ def likeness_to_cross_entropy(logits: Array, gradient: Array, y: Array) -> float
 
 
 def rows_by_batch(data: Data, ids: Array, logits: Array, gradient: Array) -> dict[str, Array]:
-    """For each batch that was classified, the classifier's row for each of its own."""
+    """For each batch that was classified, the classifier's row for each of its own.
+
+    Nothing, unless each of the classifier's rows is used once.
+    """
     ways = []
     for n_batches in range(len(data.x), 0, -1):
         for order in permutations(data.x, n_batches):
@@ -57,7 +61,7 @@ def rows_by_batch(data: Data, ids: Array, logits: Array, gradient: Array) -> dic
                     dict(zip(order, np.split(places, [len(data.x[order[0]])]), strict=False))
                 )
     if not ways:
-        raise CannotFollow(NOT_Q_Y)
+        return {}
 
     def merit(way: dict[str, Array]) -> float:
         """Where a row is in both batches, only the gradient tells its two copies apart."""
@@ -66,6 +70,26 @@ def rows_by_batch(data: Data, ids: Array, logits: Array, gradient: Array) -> dic
         return likeness_to_cross_entropy(logits[way["labeled"]], gradient[way["labeled"]], data.y)
 
     return max(ways, key=merit)
+
+
+def fold_copies(
+    data: Data, ids: Array, layers: list[Source], gradients: dict[Source, Tensor]
+) -> dict[str, Array]:
+    """As rows_by_batch, where rows are classified several times. The first gets every gradient."""
+    distinct, first, which = np.unique(ids, return_index=True, return_inverse=True)
+    logits = as_numpy(stacked([layer.logits for layer in layers]))
+    classified = [rows for rows in data.x if np.isin(data.ids[rows], distinct).all()]
+    is_whole = np.isin(
+        distinct, np.concatenate([[], *(data.ids[rows] for rows in classified)])
+    ).all()
+    if not (is_whole and np.allclose(logits, logits[first[which]], atol=SAME_LOGIT)):
+        raise CannotFollow(NOT_Q_Y)
+    each = stacked([gradients[layer] for layer in layers])
+    folded = torch.zeros_like(each).index_add(0, torch.tensor(first[which]).to(each.device), each)
+    pieces = folded.flatten().split([layer.leaf.numel() for layer in layers])
+    for layer, piece in zip(layers, pieces, strict=True):
+        gradients[layer] = piece.reshape(layer.leaf.shape)
+    return {rows: first[np.searchsorted(distinct, data.ids[rows])] for rows in classified}
 
 
 def misread_label(logits: Tensor, gradient: Tensor, classes: Array) -> tuple[int, int] | None:

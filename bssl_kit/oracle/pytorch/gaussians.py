@@ -13,9 +13,10 @@ from bssl_kit.oracle.mistakes import draws
 from bssl_kit.oracle.mistakes.entry import Mistake
 from bssl_kit.oracle.mistakes.kl import variance_epsilon
 from bssl_kit.oracle.pytorch import CannotFollow
+from bssl_kit.oracle.pytorch.functions import NORMAL
 from bssl_kit.oracle.pytorch.marks import Draw, Reconstruction, Source
 from bssl_kit.oracle.pytorch.tags import Tags
-from bssl_kit.oracle.pytorch.watching import LARGEST_PADDING, NORMAL, Watcher
+from bssl_kit.oracle.pytorch.watching import LARGEST_PADDING, Watcher
 
 SAME = 1e-4
 LARGEST_STD_PADDING = 100 * LARGEST_PADDING

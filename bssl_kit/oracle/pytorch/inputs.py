@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from bssl_kit.oracle.pytorch.data import Data, as_numpy
-from bssl_kit.oracle.pytorch.tags import BYPASS, ROW, UNKNOWN_INPUT, ClassOf, Tags, tagged
+from bssl_kit.oracle.pytorch.functions import JOINS, LINEAR_MAPS, LOOKUPS, PRODUCTS, SUMS, Call
+from bssl_kit.oracle.pytorch.marks import Marks
+from bssl_kit.oracle.pytorch.tags import (
+    BYPASS,
+    HIGH,
+    ROW,
+    SUMMARY,
+    UNKNOWN_INPUT,
+    ClassOf,
+    Tags,
+    TagStore,
+    only,
+    tagged,
+    union,
+)
 from bssl_ref import Array
 
 IMAGE_AXES = 4
@@ -79,6 +95,78 @@ def of_altered_x(tensor: Tensor, data: Data) -> Tags:
     return {}
 
 
+def of_x_and_classes(tensor: Tensor, data: Data) -> Tags:
+    """For x and y that were joined before the call, in either order."""
+    d = data.n_features
+    if tensor.shape[-1] > d:
+        for x, y in (tensor[..., :d], tensor[..., d:]), (tensor[..., -d:], tensor[..., :-d]):
+            if tags := of_x(x, data):
+                return tags | (of_classes(y) or tagged(UNKNOWN_INPUT))
+    return {}
+
+
+def of_untagged_columns(tensor: Tensor, tags: Tags) -> Tags:
+    """For a y that was written into a layer's input, beside x or z."""
+    is_tagged = np.zeros(tensor.shape[-1], dtype=bool)
+    for a in tags.values():
+        is_tagged |= a.reshape(-1, a.shape[-1]).any(axis=0)
+    if is_tagged.all():
+        return {}
+    return of_classes(tensor.detach()[..., ~is_tagged]) or tagged(UNKNOWN_INPUT)
+
+
 def of_input(tensor: Tensor, data: Data) -> Tags:
     """For a constant that a network reads, and that was not computed from x during the call."""
-    return of_classes(tensor) or of_altered_x(tensor, data) or tagged(UNKNOWN_INPUT)
+    found = of_classes(tensor) or of_x_and_classes(tensor, data) or of_altered_x(tensor, data)
+    return found or tagged(UNKNOWN_INPUT)
+
+
+class Inputs:
+    """Starts the tags, on the operands of each call."""
+
+    def __init__(self, data: Data, tags: TagStore) -> None:
+        self.data, self.tags = data, tags
+        self.class_widths: set[int] = set()  # of the one-hot vectors and embeddings
+
+    def is_constant(self, tensor: Tensor, marks: Marks) -> bool:
+        """Not computed from the model, nor from x."""
+        return not marks.sources and (ROW, HIGH) not in self.tags.read(tensor)
+
+    def tag_x(self, call: Call) -> None:
+        for tensor, marks in call.pairs():
+            if self.is_constant(tensor, marks) and (tags := of_x(tensor, self.data)):
+                self.tags.write(tensor, tags)
+
+    def tag_summary(self, operand: Tensor, result: Any) -> None:
+        """A decoder may be told one number about each row, as scVI's is told its total count."""
+        if isinstance(result, Tensor) and result.numel() * self.data.n_features == operand.numel():
+            tags = only(self.tags.read(result), ROW)
+            self.tags.write(result, tags and tags | tagged(SUMMARY))
+
+    def tag_inputs(self, call: Call) -> None:
+        """The function is given a tagged copy, since the same tensor may serve other ends later."""
+        for tensor, marks in call.pairs():
+            if tensor.ndim and (tags := self.input_tags(call, tensor, marks)):
+                copy = tensor.clone()
+                self.tags.write(copy, union([self.tags.read(tensor), tags]))
+                call.substitute(tensor, copy)
+                self.class_widths |= {kind.width for kind, _ in tags if isinstance(kind, ClassOf)}
+
+    def input_tags(self, call: Call, tensor: Tensor, marks: Marks) -> Tags:
+        """What one operand brings into a network, and has no tag for yet."""
+        now, tags = call.joint, self.tags.read(tensor)
+        if call.name in LOOKUPS:
+            is_table = marks.is_weights and tensor.ndim > 1 and call.is_layer_function
+            return of_table(tensor) if is_table else {}
+        is_mapped = call.name in LINEAR_MAPS and any(m.is_weights for m in call.marks)
+        if is_mapped and (ROW, HIGH) in tags:
+            return of_untagged_columns(tensor, tags)
+        if marks.sources or tags:
+            return {}
+        if is_mapped or call.name in JOINS:
+            found = of_input(tensor, self.data)
+            is_read = is_mapped or not all(self.is_constant(*pair) for pair in call.pairs())
+            return found if is_read or (ROW, HIGH) in found else {}
+        is_gate = call.name in SUMS | PRODUCTS and now.has_layer and not marks.noise
+        is_gate = is_gate and not now.reconstructions and tensor.ndim > 1 and tensor.shape[-1] > 1
+        return of_classes(tensor) if is_gate and tensor.any() else {}

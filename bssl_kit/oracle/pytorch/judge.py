@@ -21,7 +21,7 @@ from bssl_kit.oracle.pytorch.calling import Watched, left_as_it_was, require_wat
 from bssl_kit.oracle.pytorch.data import Data
 from bssl_kit.oracle.pytorch.noise import judge_freshness
 from bssl_kit.oracle.pytorch.reading import Outcome, judge_watched
-from bssl_kit.oracle.pytorch.replays import Poisoning, Undetaching
+from bssl_kit.oracle.pytorch.replays import Poisoning, Undetaching, Untagged
 from bssl_kit.oracle.pytorch.watching import Watcher
 from bssl_kit.oracle.report import Report, blame, doubt, fail, some
 from bssl_ref import require
@@ -50,7 +50,7 @@ class Check:
             watched = self.watch(Watcher(self.data))
             outcome = judge_watched(watched, self.module, self.given)
             if outcome.draws and outcome.report.verdict != "fail":
-                again = self.watch(Watcher(self.data)).watcher.draws
+                again = self.watch(Untagged(self.data)).watcher.draws
                 judge_freshness(outcome.report, outcome.draws, again, self.module)
         return outcome, bool(watched.marks.detached)
 

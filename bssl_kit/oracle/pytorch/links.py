@@ -100,7 +100,7 @@ class Links:
 
     @property
     def has_one_hots(self) -> bool:
-        return bool(self.watcher.class_widths & {self.n_classes, self.n_classes + 1})
+        return bool(self.watcher.inputs.class_widths & {self.n_classes, self.n_classes + 1})
 
     # ---- z ----
 

@@ -55,11 +55,11 @@ class ModelParts:
 
     def count_classes(self) -> int:
         if not self.has_classes:
-            return max(self.watcher.class_widths, default=1)
+            return max(self.watcher.inputs.class_widths, default=1)
         layers = self.classifiers + self.label_networks
         fewest = 1 if self.data.y is None else int(self.data.y.max()) + 1
         if not layers:
-            return min((k for k in self.watcher.class_widths if k >= fewest), default=fewest)
+            return min((k for k in self.watcher.inputs.class_widths if k >= fewest), default=fewest)
         k = layers[0].leaf.shape[-1]
         is_of_x = {(kind, HIGH) for kind in (ROW, LOST, UNKNOWN_INPUT)}
         for layer in layers:

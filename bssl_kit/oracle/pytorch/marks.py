@@ -90,7 +90,7 @@ class Marks:
     pending: frozenset[Draw] = frozenset()  # scaled, but not yet added to a mean
     weight_draws: frozenset[Draw] = frozenset()
     kinks: frozenset[Kink] = frozenset()
-    notes: frozenset[str] = frozenset()  # of watching.py's NOTED, RESCALED, MASKED and UNSEEN
+    notes: frozenset[str] = frozenset()  # a NOTED function, or RESCALED, MASKED or UNSEEN
     logits: Tensor | None = None  # what the first sigmoid was given
     # Through every layer:
     ancestors: frozenset[Source] = frozenset()

@@ -9,10 +9,10 @@ from bssl_kit.oracle.mistakes import draws
 from bssl_kit.oracle.mistakes.entry import Mistake
 from bssl_kit.oracle.pytorch import KEY
 from bssl_kit.oracle.pytorch.data import as_numpy
+from bssl_kit.oracle.pytorch.functions import NORMAL
 from bssl_kit.oracle.pytorch.gaussians import Gaussian
 from bssl_kit.oracle.pytorch.layout import Layout
 from bssl_kit.oracle.pytorch.marks import Draw
-from bssl_kit.oracle.pytorch.watching import NORMAL
 from bssl_kit.oracle.report import Report, blame, doubt, fail, some
 from bssl_kit.oracle.statistics import is_shared, noise_fault
 from bssl_ref import Array

@@ -1,4 +1,4 @@
-"""Watchers for a second call, which show what a value that has no gradient does in the loss."""
+"""Watchers for a second call, which shows fresh noise, or what a value without a gradient does."""
 
 from __future__ import annotations
 
@@ -10,11 +10,19 @@ import torch
 from torch import Tensor
 
 from bssl_kit.oracle.pytorch.data import Data
+from bssl_kit.oracle.pytorch.functions import Call, name_of
 from bssl_kit.oracle.pytorch.operations import users_line, words
-from bssl_kit.oracle.pytorch.watching import Watcher, name_of
+from bssl_kit.oracle.pytorch.watching import Watcher
 
 DETACHES = words("detach detach_ data")
 EXITS = words("item __float__ tolist numpy __array__")  # from PyTorch
+
+
+class Untagged(Watcher):
+    """Finds the draws, and spends no time on following rows."""
+
+    def run_with_tags(self, func: Any, call: Call) -> Any:
+        return self.run(func, call)
 
 
 class Undetaching(Watcher):

@@ -11,9 +11,10 @@ from bssl_kit.oracle.mistakes.classes import best_class_only, classes_not_enumer
 from bssl_kit.oracle.mistakes.wiring import path_detached
 from bssl_kit.oracle.pytorch import CannotFollow, Mistaken
 from bssl_kit.oracle.pytorch.calling import Watched
+from bssl_kit.oracle.pytorch.functions import BERNOULLIS, NORMAL, NOTED
 from bssl_kit.oracle.pytorch.gaussians import Gaussian
 from bssl_kit.oracle.pytorch.marks import Reconstruction, Source
-from bssl_kit.oracle.pytorch.watching import BERNOULLIS, NORMAL, NOTED, UNSEEN
+from bssl_kit.oracle.pytorch.watching import UNSEEN
 
 OTHER_LIKELIHOOD = "its likelihood is neither Bernoulli nor Gaussian"
 TWO_LATENTS = "there are two layers of latent variables"

@@ -8,7 +8,7 @@ gradient of every parameter before them, as long as nothing between two layers i
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,92 +16,35 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bssl_kit.oracle.pytorch import CannotFollow, inputs
+from bssl_kit.oracle.pytorch import CannotFollow
 from bssl_kit.oracle.pytorch.data import Data
-from bssl_kit.oracle.pytorch.marks import (
-    UNMARKED,
-    Draw,
-    Kink,
-    Marks,
-    Noise,
-    Reconstruction,
-    Source,
-    merged,
+from bssl_kit.oracle.pytorch.functions import (
+    BERNOULLIS,
+    CLAMPS,
+    CROSS_ENTROPIES,
+    LAYERS,
+    NORMAL,
+    NOTED,
+    PADDINGS,
+    PRODUCTS,
+    RANDOM,
+    READ_NO_VALUE,
+    READ_ONLY_THE_FIRST,
+    SIGMOIDS,
+    SOFTMAXES,
+    SQUARED_ERRORS,
+    SUMMARIES,
+    SUMS,
+    Call,
+    name_of,
 )
-from bssl_kit.oracle.pytorch.operations import Tracer, tensors_in, users_line, words
-from bssl_kit.oracle.pytorch.tags import (
-    DRAW,
-    HIGH,
-    LOST,
-    ROW,
-    SUMMARY,
-    ClassOf,
-    Tags,
-    only,
-    span,
-    tagged,
-)
+from bssl_kit.oracle.pytorch.inputs import Inputs
+from bssl_kit.oracle.pytorch.marks import UNMARKED, Draw, Kink, Marks, Noise, Reconstruction, Source
+from bssl_kit.oracle.pytorch.operations import Tracer, tensors_in, users_line
+from bssl_kit.oracle.pytorch.tags import DRAW, LOST, ROW, only, span, tagged
 
-NORMAL = words("randn randn_like normal")
-RANDOM = NORMAL | words("rand rand_like uniform exponential bernoulli multinomial gumbel_softmax")
-LINEAR_MAPS = words(
-    "linear bilinear matmul rmatmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d"
-    " conv_transpose1d conv_transpose2d conv_transpose3d"
-)
-LOOKUPS = words("embedding getitem index_select")
-LAYERS = LINEAR_MAPS | LOOKUPS
-LAYERS |= words(
-    "lstm gru batch_norm layer_norm group_norm instance_norm rms_norm multi_head_attention_forward"
-)
-JOINS = words("cat concat concatenate hstack column_stack")
-SUMS = words("add radd iadd sub rsub isub subtract addcmul")
-PRODUCTS = words("mul rmul imul multiply div truediv")
-SQUARED_ERRORS = SUMS | words("mse_loss gaussian_nll_loss l1_loss smooth_l1_loss huber_loss")
-BERNOULLIS = words("binary_cross_entropy binary_cross_entropy_with_logits")
-CROSS_ENTROPIES = BERNOULLIS | words("where xlogy")
-SIGMOIDS = words("sigmoid log_sigmoid expit special_expit")
-SOFTMAXES = words("softmax log_softmax cross_entropy logsumexp")
-CLAMPS = words("clamp clip clamp_min clamp_max maximum max relu hardtanh threshold")
-PADDINGS = words("add radd clamp clip clamp_min")
-READ_ONLY_THE_FIRST = words("to type_as expand_as view_as reshape_as")
-READ_NO_VALUE = words(
-    "shape size dim ndim numel len dtype device requires_grad is_leaf is_cuda is_sparse is_nested"
-    " is_floating_point is_complex layout grad grad_fn hash"
-)
-SUMMARIES = words("sum mean")
-NOTED = words("lgamma gammaln special_gammaln")
 RESCALED, MASKED, UNSEEN = "z is rescaled", "z is masked", "computed out of sight"
 LARGEST_PADDING = 1e-4
-
-
-@dataclass
-class Call:
-    """One function that the loss calls."""
-
-    name: str
-    args: Any
-    kwargs: dict[str, Any]
-    is_in_place: bool
-    operands: list[Tensor]
-    marks: list[Marks]
-
-    def pairs(self) -> list[tuple[Tensor, Marks]]:
-        return list(zip(self.operands, self.marks, strict=True))
-
-    def substitute(self, old: Tensor, new: Tensor) -> None:
-        def changed(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(changed(item) for item in value)
-            return new if value is old else value
-
-        self.args = changed(self.args)
-        self.kwargs = {name: changed(value) for name, value in self.kwargs.items()}
-
-
-def name_of(func: Any) -> str:
-    """A property such as .data arrives as the __get__ of its descriptor."""
-    name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
 def address(tensor: Tensor) -> int:
@@ -126,6 +69,7 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.data, self.tracer = data, Tracer()
         self.tags = self.tracer.tags
+        self.inputs = Inputs(data, self.tags)
         self.marked: dict[int, tuple[Tensor, Marks]] = {}  # holding a tensor reserves its address
         self.history: list[tuple[Tensor, Marks]] = []  # all that the model computed, in order
         self.sources: list[Source] = []
@@ -133,7 +77,6 @@ class Watcher(TorchFunctionMode):
         self.drawn: set[int] = set()  # the addresses of drawn weights
         self.reconstructions: list[Reconstruction] = []
         self.paddings: set[float] = set()  # added before a log
-        self.class_widths: set[int] = set()  # of the one-hot vectors and embeddings
         self.draws_without_gradient = False
 
     def marks_of(self, tensor: Tensor) -> Marks:
@@ -171,13 +114,16 @@ class Watcher(TorchFunctionMode):
         elif name.endswith("_like") or name.startswith("new") or (name in RANDOM and is_in_place):
             operands = []  # these take only a shape from their argument
         call = Call(name, args, kwargs, is_in_place, operands, [*map(self.marks_of, operands)])
-        self.tag_x(call)
+        return self.run_with_tags(func, call)
+
+    def run_with_tags(self, func: Any, call: Call) -> Any:
+        self.inputs.tag_x(call)
         with self.tracer:
+            self.inputs.tag_inputs(call)
             return self.run(func, call)
 
     def run(self, func: Any, call: Call) -> Any:
-        now = merged(call.marks)
-        self.tag_inputs(call)
+        now = call.joint
         if reconstruction := self.reconstruction(call):
             now = replace(now, reconstructions=now.reconstructions | {reconstruction})
         elif call.name in SUMS | PRODUCTS and (noise := self.noise_among(call)) is not None:
@@ -200,53 +146,11 @@ class Watcher(TorchFunctionMode):
         ):
             now = self.finish_draws(result, now)
         if call.name in SUMMARIES and not now.sources:
-            self.tag_summary(call.operands[0], result)
+            self.inputs.tag_summary(call.operands[0], result)
         if self.is_kink(call, result, now):
             now = replace(now, kinks=now.kinks | {Kink(call.operands[0])})
         self.after(call.args[0] if call.is_in_place and call.args else result, call, now)
         return result
-
-    # ---- Where x and the classes enter ----
-
-    def is_constant(self, tensor: Tensor, marks: Marks) -> bool:
-        """Not computed from the model, nor from x."""
-        return not marks.sources and (ROW, HIGH) not in self.tags.read(tensor)
-
-    def tag_x(self, call: Call) -> None:
-        for tensor, marks in call.pairs():
-            if self.is_constant(tensor, marks) and (tags := inputs.of_x(tensor, self.data)):
-                self.tags.write(tensor, tags)
-
-    def tag_summary(self, operand: Tensor, result: Any) -> None:
-        """A decoder may be told one number about each row, as scVI's is told its total count."""
-        if isinstance(result, Tensor) and result.numel() * self.data.n_features == operand.numel():
-            tags = only(self.tags.read(result), ROW)
-            self.tags.write(result, tags and tags | tagged(SUMMARY))
-
-    def tag_inputs(self, call: Call) -> None:
-        """The function is given a tagged copy, since the same tensor may serve other ends later."""
-
-        def give(tensor: Tensor, tags: Tags) -> None:
-            copy = tensor.clone()
-            self.tags.write(copy, tags)
-            call.substitute(tensor, copy)
-            self.class_widths |= {kind.width for kind, _ in tags if isinstance(kind, ClassOf)}
-
-        pairs = call.pairs()
-        if call.name in LOOKUPS:
-            tables = [t for t, m in pairs if m.is_weights and t.ndim > 1]
-            if tables and self.is_layer(call, merged(call.marks)):
-                give(tables[0], inputs.of_table(tables[0]))
-        elif call.name in JOINS or (
-            call.name in LINEAR_MAPS and any(m.is_weights for _, m in pairs)
-        ):
-            constants = [t for t, m in pairs if self.is_constant(t, m)]
-            is_read = call.name in LINEAR_MAPS or len(constants) < len(pairs)
-            for tensor in constants:
-                if tensor.ndim and not self.tags.read(tensor):
-                    tags = inputs.of_input(tensor, self.data)
-                    if is_read or (ROW, HIGH) in tags:
-                        give(tensor, tags)
 
     # ---- Marks ----
 
@@ -287,7 +191,9 @@ class Watcher(TorchFunctionMode):
         return isinstance(result, Tensor) and not now.padding and not now.reconstructions
 
     def after(self, result: Any, call: Call, now: Marks) -> None:
-        if not (now.sources or now.noise or now.notes):
+        if not (
+            now.sources or now.noise or now.notes or any(t.requires_grad for t in call.operands)
+        ):
             return
         was_compared = any(m.reconstructions for m in call.marks)
         for tensor in tensors_in(result):
@@ -316,8 +222,7 @@ class Watcher(TorchFunctionMode):
         if call.is_in_place:
             return False
         if call.name in LAYERS:
-            are_weights = [m.is_weights for m in call.marks]
-            return any(are_weights) and not all(are_weights)
+            return call.is_layer_function
         if call.name != "add" or not now.has_layer or now.reconstructions or now.pending:
             return False
         return any(
@@ -383,7 +288,7 @@ class Watcher(TorchFunctionMode):
         if not any(m.sources for m in marks) or any(m.reconstructions or m.pending for m in marks):
             return None
         for tensor, m in call.pairs():
-            if not tensor.is_floating_point() or not self.is_constant(tensor, m):
+            if not tensor.is_floating_point() or not self.inputs.is_constant(tensor, m):
                 continue
             is_normal = any(noise.function in NORMAL for noise in m.noise)
             if is_normal or (m.noise and len(tensor.unique()) > 2):  # with two it is a mask

@@ -75,9 +75,10 @@ class Wiring:
         layers = self.parts.classifiers
         if not layers:
             return {}
-        ids = [self.links.ids(self.links.classified("q(y|x)", layer)) for layer in layers]
+        ids = np.concatenate([self.links.ids(self.links.classified("q(y|x)", s)) for s in layers])
         logits, gradients = map(as_numpy, self.logits_and_gradients(layers))
-        return classifier.rows_by_batch(self.data, np.concatenate(ids), logits, gradients)
+        places = classifier.rows_by_batch(self.data, ids, logits, gradients)
+        return places or classifier.fold_copies(self.data, ids, layers, self.parts.gradients)
 
     def arrange(self) -> dict[str, Array]:
         """For each batch that has a bound, its decoded rows as (L, B) or (L, K, B)."""
