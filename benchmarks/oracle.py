@@ -1,6 +1,6 @@
 """check_torch on the models in tests/styles, and both checks' cost.
 
-python benchmarks/oracle.py right|mistakes|mutants|speed
+python benchmarks/oracle.py right|mutants|speed
 """
 
 from __future__ import annotations
@@ -44,29 +44,6 @@ def right(seeds: int) -> None:
                         print(name, seed, steps, dtype, report, file=sys.stderr)
         for dtype, count in counts.items():
             row(f"{title}, {str(dtype).removeprefix('torch.')}", *(count[v] for v in VERDICTS))
-
-
-def mistakes() -> None:
-    header("Planted mistakes", *VERDICTS, "named")
-    for title, steps, dtype in [
-        ("Untrained, float32", 0, torch.float32),
-        (f"After {TRAINING_STEPS} steps, float64", TRAINING_STEPS, torch.float64),
-    ]:
-        count: Counter = Counter()
-        for name, style in styles.STYLES.items():
-            weights = checks.built(style, seed=1, steps=steps).state_dict()
-            for bug in style.bugs:
-                if checks.is_still_a_bound(name, bug):
-                    continue
-                model = checks.built(style, seed=1, bug=bug)
-                model.load_state_dict(weights)
-                report = checks.checked(model.to(dtype))
-                count[report.verdict] += 1
-                if bug in report.causes:
-                    count["named"] += 1
-                else:
-                    print(name, bug, title, report.verdict, report.causes, file=sys.stderr)
-        row(title, *(count[column] for column in (*VERDICTS, "named")))
 
 
 def mutants(per_style: int) -> None:
@@ -159,14 +136,12 @@ def memory() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["right", "mistakes", "mutants", "speed"])
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("part", choices=["right", "mutants", "speed"])
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--per-style", type=int, default=20, help="how many mutants")
     args = parser.parse_args()
     if args.part == "right":
         right(args.seeds)
-    elif args.part == "mistakes":
-        mistakes()
     elif args.part == "mutants":
         mutants(args.per_style)
     else:

@@ -98,7 +98,7 @@ class ConstantNoise(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         is_noise = getattr(func, "__name__", "") in ("randn", "randn_like", "normal_")
-        return result.fill_(self.value) if is_noise else result
+        return result.copy_(self.value) if is_noise else result
 
 
 def gradient(name):
@@ -107,8 +107,11 @@ def gradient(name):
     for dropout in (module for module in model.modules() if isinstance(module, nn.Dropout)):
         dropout.eval()
     batch = model.batch()
-    for noise in 1, -1:
-        with ConstantNoise(noise):
+    noise = torch.ones(())
+    if model.facts.get("importance_weighted"):  # its draws, on the last axis but one, must differ
+        noise = torch.linspace(0.5, 1.5, model.k)[:, None]
+    for sign in 1, -1:
+        with ConstantNoise(sign * noise):
             loss = model.loss(*batch)
         if loss.requires_grad:
             loss.backward()

@@ -15,14 +15,21 @@ PER_STYLE = 4
 
 def test_no_wrong_mutant_passes_and_most_fail_with_the_link_named():
     rng, n_wrong, n_named = random.Random(0), 0, 0
-    for name, style in STYLES.items():
+    for name in STYLES:
         for mutant in rng.sample(mutants_of(name), PER_STYLE):
             is_wrong, report = judged(mutant)
             if is_wrong:
                 assert report.verdict != "pass", mutant
                 n_wrong += 1
                 n_named += report.verdict == "fail" and bool(LINKS.intersection(report.causes))
-            elif not style.facts.get("importance_weighted"):  # equal noise hides a fault in those
+            else:
                 assert report.verdict != "fail", (mutant, str(report))
     assert n_wrong > len(STYLES) * PER_STYLE / 2
     assert n_named >= 0.75 * n_wrong
+
+
+def test_one_batch_that_is_detached_from_a_pass_over_both_fails():
+    every = mutants_of("m2_one_pass")
+    (mutant,) = [m for m in every if m.site.startswith("named terms") and m.change == "detached"]
+    is_wrong, report = judged(mutant)
+    assert is_wrong and report.verdict == "fail" and "term_detached" in report.causes

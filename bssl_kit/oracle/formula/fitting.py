@@ -116,9 +116,12 @@ def solve(
     misfit = np.max(norms(less(targets, found, columns)) / allowed)
 
     weights_now, errors_now, silent = dict(so_far.weights), dict(so_far.errors), set(so_far.silent)
+    clear = {t: found[t] for t, error in zip(unknown, errors, strict=True) if abs(found[t]) > error}
+    clear |= so_far.weights
     for term, error in zip(unknown, errors, strict=True):
-        peers = [abs(w) for t, w in (so_far.weights | found).items() if t.rows == term.rows]
-        if error > UNSURE * max(peers) and error > np.sqrt(NEVER_ZERO):
+        # A batch that gets no gradient at all is measured against the other.
+        peers = [w for t, w in clear.items() if t.rows == term.rows] or list(clear.values())
+        if error > UNSURE * max(map(abs, peers), default=0) and error > np.sqrt(NEVER_ZERO):
             continue
         if abs(found[term]) <= error:
             silent.add(term)

@@ -19,6 +19,7 @@ from bssl_kit.oracle.formula.values import (
     judge_value,
     take,
 )
+from bssl_kit.oracle.mistakes.kl import kl_path_derivative
 from bssl_kit.oracle.mistakes.objective import objective_negated, term_detached
 from bssl_kit.oracle.record import WEIGHTS
 from bssl_kit.oracle.report import blame, doubt, fail, some
@@ -174,6 +175,8 @@ def judge_gradients(findings: Findings, claim: Claim, start: Reading) -> None:
 
     if not is_wrong and not silent:
         findings.say.forms(fit.reading)
+        if fit.reading.importance and kl_path_derivative.name in findings.report.causes:
+            doubt(findings.report, "Under importance weights it is biased (Tucker et al., 2019).")
         settle_value(findings, claim, fit, weighting, found, unread)
         return
     detached = settle_silent(findings, silent, fit, weighting, found)

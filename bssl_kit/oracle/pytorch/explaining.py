@@ -65,6 +65,12 @@ def explain_unreadable(report: Report, layout: Layout, network: str) -> None:
     """The gradient at that network is no bound's. A broken link may be why."""
     if not blame_clash(report, layout.parts.watcher) and network in ("q_y", "p_y"):
         blame_labels(report, layout, network)
+    clashes = layout.parts.watcher.tracer.class_clashes
+    if clashes and network != "p_y" and report.verdict != "fail":
+        column, scored, line = clashes[0]
+        fail(report, KEY, "is not the bound.")
+        detail = f"At {line}, q(y|x) of class {column} weighs the bound under class {scored}."
+        blame(report, class_mismatched, detail)
     if report.verdict != "fail":
         report.lines.append(BEYOND)
 

@@ -12,7 +12,22 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bssl_kit.oracle.pytorch import CannotFollow
-from bssl_kit.oracle.pytorch.tags import LOST, ROW, Tags, TagStore, pooled, span, tagged, union
+from bssl_kit.oracle.pytorch.tags import (
+    DRAW,
+    LOST,
+    NONE,
+    ROW,
+    ClassOf,
+    ColumnOf,
+    Span,
+    Tags,
+    TagStore,
+    only,
+    pooled,
+    span,
+    tagged,
+    union,
+)
 
 
 def words(text: str) -> frozenset[str]:
@@ -76,6 +91,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.tags = TagStore()
         self.clashes: list[Clash] = []
+        self.class_clashes: list[tuple[int, int, str]] = []  # two classes, and the line
         self.unknown_operations: list[str] = []  # a LOST tag holds a position in this
 
     @classmethod
@@ -155,7 +171,12 @@ class Tracer(TorchDispatchMode):
         if name in REDUCTIONS:
             return [self.reduced(first, named)] * len(outputs)
         if name in ALONG_ONE_AXIS:
-            return [pooled(first, [named.get("dim", -1)] if ndim else [])]
+            dim = named.get("dim", -1)
+            tags = pooled(first, [dim] if ndim else [])
+            if "softmax" in name and ndim == 2 and dim % ndim == 1 and not only(tags, DRAW):
+                width = outputs[0].shape[1]
+                tags |= tagged(ColumnOf(width), np.arange(width)[None])
+            return [tags]
         if "batch_norm" in name:  # a statistic of the whole batch belongs to no row
             return [first]
         if name == "native_layer_norm":
@@ -172,6 +193,8 @@ class Tracer(TorchDispatchMode):
         tags = union(inputs)
         if sum(map(bool, inputs)) < 2 or not torch.is_grad_enabled():
             return tags
+        for kind in {kind for kind, _ in tags if isinstance(kind, ColumnOf)}:
+            self.note_class_clash(span(tags, kind), span(tags, ClassOf(kind.width)))
         rows = span(tags, ROW)
         if rows.low.size > 1 and rows.is_mixed.any() and all(map(is_of_one_row_each, inputs)):
             pairs = np.unique(np.stack([rows.low, rows.high], axis=-1)[rows.is_mixed], axis=0)
@@ -179,6 +202,12 @@ class Tracer(TorchDispatchMode):
             is_pairwise = len(pairs) == n_rows * (n_rows - 1) // 2
             self.clashes.append(Clash(tuple(pairs[0]), users_line(), is_pairwise))
         return tags
+
+    def note_class_clash(self, columns: Span, classes: Span) -> None:
+        """The probability of one class meets what was computed under another, at every entry."""
+        is_one_each = not (columns.is_mixed.any() or classes.is_mixed.any())
+        if is_one_each and np.all((classes.high != NONE) & (columns.high != classes.high)):
+            self.class_clashes.append((columns.high.flat[0], classes.high.flat[0], users_line()))
 
     @staticmethod
     def reduced(tags: Tags, named: dict[str, Any]) -> Tags:

@@ -33,12 +33,14 @@ from bssl_kit.oracle.report import Report, blame, doubt, fail, some
 from bssl_kit.oracle.statistics import warn_of_positive_log_variances
 from bssl_ref import Array, require
 
+M2S_CONSTANT = "m2", "log_p_y"
+
 
 @dataclass
 class Outcome:
     report: Report = field(default_factory=Report)
     heading: str = "No model could be read."
-    weights: Weights = field(default_factory=dict)  # on each term, if the gradients fitted
+    weights: Weights = field(default_factory=dict)  # on each term that the gradients show
     is_whole: bool = False  # the terms that have a gradient are known to make up the value
     draws: list[Draw] = field(default_factory=list)  # whose noise must be fresh
     summary: list[str] = field(default_factory=list)  # the report's last lines
@@ -167,10 +169,12 @@ def judge_layout(outcome: Outcome, layout: Layout, names: dict[Tensor, str], giv
         f"Read as {record.model} with a {record.likelihood} decoder: D = {sizes.features}, Z ="
         f" {sizes.latent}, K = {sizes.classes}, L = {sizes.samples}."
     )
-    outcome.weights = {term: w for term, w in findings.weights.get(KEY, {}).items() if w}
-    # A cross-entropy near log K could pass for M2's constant.
-    lacks_alpha = "labeled" in record.batches and CLASSIFICATION not in outcome.weights
-    outcome.is_whole = findings.explains_value and not lacks_alpha
+    terms = {term: weight for term, weight in findings.weights.get(KEY, {}).items() if weight}
+    outcome.weights = {term: terms[term] for term in terms if term in findings.fitted}
+    unshown = [t for t in terms.keys() - findings.fitted if (record.model, t.name) != M2S_CONSTANT]
+    # A cross-entropy near log K could pass for that constant.
+    lacks_alpha = "labeled" in record.batches and CLASSIFICATION not in terms
+    outcome.is_whole = findings.explains_value and not (unshown or lacks_alpha)
     of_weights = [gaussian for array in layout.arrays for gaussian in array.gaussians]
     outcome.draws = [g.draw for g in layout.wiring.gaussians + layout.kl_draws + of_weights]
     outcome.summary = findings.summary

@@ -34,8 +34,11 @@ class Undetaching(Watcher):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, tensor = name_of(func), args[0] if args else None
-        has_gradient = isinstance(tensor, Tensor) and tensor.grad_fn is not None
-        if has_gradient and name in DETACHES:
+        has_gradient = isinstance(tensor, Tensor) and tensor.requires_grad
+        is_update = name == "data" and isinstance(
+            tensor, torch.nn.Parameter
+        )  # as in .data.clamp_()
+        if has_gradient and name in DETACHES and not is_update:
             self.lines[users_line()] = None
             return tensor
         if has_gradient and name in EXITS:

@@ -8,6 +8,7 @@ and every write to a part of it, sees the right ones.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -32,6 +33,13 @@ Tags = dict[tuple[Hashable, str], Array]  # by kind and end; each broadcasts to 
 
 class ClassOf(NamedTuple):
     """The kind of tag on a one-hot vector of that width, or on a row of a table that long."""
+
+    width: int
+
+
+@dataclass(frozen=True)
+class ColumnOf:
+    """The kind of tag on the output of a softmax over that many classes."""
 
     width: int
 
