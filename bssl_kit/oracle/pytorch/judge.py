@@ -26,7 +26,7 @@ from bssl_kit.oracle.pytorch.watching import Watcher
 from bssl_kit.oracle.report import Report, blame, doubt, fail, some
 from bssl_ref import require
 
-SAME_WEIGHT = 0.01
+SAME_WEIGHT = 0.01  # relatively, in two calls
 NAMED_DETACHES = {term_detached.name, z_detached.name, q_y_detached.name}
 PROVED = (
     "Each row, class and draw was followed, the noise is fresh, and no path is detached. This"
@@ -72,30 +72,27 @@ class Check:
         if is_sound and (lost or report.verdict == "fail"):
             outcome.report, outcome.summary = Report(), []
             fail(outcome.report, KEY, "does not have the bound's gradient.")
-            what = (
-                f" It is the {some(list(dict.fromkeys(lost)))}." if outcome.weights and lost else ""
-            )
-            blame(
-                outcome.report, term_detached, f"It is right without the detach at {where}.{what}"
-            )
+            detail = f"It is right without the detach at {where}."
+            if outcome.weights and lost:
+                detail += f" It is the {some(list(dict.fromkeys(lost)))}."
+            blame(outcome.report, term_detached, detail)
         elif not is_sound and report.verdict == "pass":
             doubt(report, f"Its value holds something that is detached, at {where}. Is it a term?")
 
     def judge_plain_numbers(self, report: Report) -> None:
+        """A term that left PyTorch, as by .item(), is in the value and not in the gradient."""
         watcher = Poisoning(self.data)
         with left_as_it_was(self.module), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of the NaN
             try:
                 is_used = bool(self.watch(watcher).value.isnan())
             except (CannotFollow, ValueError, AssertionError) as error:
-                return doubt(
-                    report, f"It reads a plain number at {some(list(watcher.lines))}: {error}"
-                )
+                is_used = False
+                doubt(report, f"It needs a number taken at {some(list(watcher.lines))}: {error}")
         if is_used:
             fail(report, KEY, "does not have the bound's gradient.")
             where = some(list(watcher.lines))
             blame(report, term_detached, f"It adds a plain number, taken at {where}.")
-        return None
 
     def judge(self) -> Outcome:
         require_watchable(self.module)
