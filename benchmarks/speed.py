@@ -108,18 +108,18 @@ def implementations(size: str) -> dict[str, Step]:
         return step
 
     def in_jax(x64: bool) -> Step:
-        with jax.enable_x64(x64):
-            optimizer = optax.adam(RATE)
-            start = jax_port.init(jax.random.key(0), d, k, z, hidden)
-            state = [start, optimizer.init(start)]
-            update = jax_port.make_step(optimizer, jax_port.Settings(**asdict(s)))
-            names = ["x_labeled", "y_labeled", "x_unlabeled"]
-            data = {name: jax.numpy.asarray(a) for name, a in zip(names, arrays, strict=True)}
-            keys = iter(list(jax.random.split(jax.random.key(1), 400)))
+        jax.config.update("jax_enable_x64", x64)
+        optimizer = optax.adam(RATE)
+        start = jax_port.init(jax.random.key(0), d, k, z, hidden)
+        state = [start, optimizer.init(start)]
+        update = jax_port.make_step(optimizer, jax_port.Settings(**asdict(s)))
+        names = ["x_labeled", "y_labeled", "x_unlabeled"]
+        data = {name: jax.numpy.asarray(a) for name, a in zip(names, arrays, strict=True)}
+        keys = iter(list(jax.random.split(jax.random.key(1), 400)))
 
         def step() -> None:
-            with jax.enable_x64(x64):
-                state[:] = jax.block_until_ready(update(*state, data, next(keys)))
+            jax.config.update("jax_enable_x64", x64)
+            state[:] = jax.block_until_ready(update(*state, data, next(keys)))
 
         return step
 

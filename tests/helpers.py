@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,18 @@ CASE_NAMES = sorted(path.stem for path in (ROOT / "tests/stored/cases").glob("*.
 def needs(module, extra="peers"):
     reason = f"needs {module}: install the {extra} extra"
     return pytest.importorskip(module, reason=reason, exc_type=ImportError)
+
+
+@contextmanager
+def jax_precision(bits):
+    """jax.enable_x64 would do, but our lowest version of JAX lacks it."""
+    config = needs("jax").config
+    before = config.jax_enable_x64
+    config.update("jax_enable_x64", bits == 64)
+    try:
+        yield
+    finally:
+        config.update("jax_enable_x64", before)
 
 
 def report_of(check, *args):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import CASE_NAMES, edited, needs, report_of
+from helpers import CASE_NAMES, edited, jax_precision, needs, report_of
 
 from bssl_kit.oracle import assert_matches, make_case
 
@@ -13,12 +13,8 @@ jax_port, pytorch_port = needs("jax_port"), needs("pytorch_port")
 def port_results(port, case, bits):
     if port == "pytorch":
         return pytorch_port.results_for(case, getattr(torch, f"float{bits}"))
-    before = jax.config.jax_enable_x64
-    jax.config.update("jax_enable_x64", bits == 64)
-    try:
+    with jax_precision(bits):
         return jax_port.results_for(case)
-    finally:
-        jax.config.update("jax_enable_x64", before)
 
 
 @pytest.mark.parametrize("port", ["pytorch", "jax"])

@@ -6,7 +6,7 @@ import autograd.numpy as anp
 import numpy as np
 import pytest
 from autograd import grad
-from helpers import edited, needs, report_of
+from helpers import edited, jax_precision, needs, report_of
 
 from bssl_kit.demos.stein import experiment
 from bssl_kit.demos.targets import banana
@@ -43,7 +43,7 @@ def test_both_forces_equal_a_naive_loop_with_a_differentiated_kernel(n):
 
 def test_direction_and_bandwidth_match_blackjax():
     jax, optax, blackjax = needs("jax"), needs("optax"), needs("blackjax.vi.svgd")
-    with jax.enable_x64(True):
+    with jax_precision(64):
         state = blackjax.init(jax.numpy.asarray(PARTICLES), {"length_scale": 1.0}, optax.sgd(1.0))
         state = blackjax.update_median_heuristic(state)
         moved = blackjax.build_kernel(optax.sgd(1.0))(state, jax.numpy.sin, blackjax.rbf_kernel)
