@@ -10,8 +10,9 @@ from unittest.mock import patch
 
 from common import header, mean_and_error, np, row, scores  # isort: skip
 
+import jax
 import jax.numpy as jnp
-from compiled import compiled, step
+from compiled import compiled
 from consistency import CLOSE_RADIUS, circles
 
 import bssl_ref as ref
@@ -37,7 +38,7 @@ def percent_in_the_gap(x: Array) -> float:
 def main() -> None:
     header("Twins", "Accuracy", "Rows in the gap, %", "Samples in the gap, %")
     for name, draw_twins in ("The decoder's", consistency.draw_twins), ("Turned", turned):
-        step.clear_cache()
+        jax.clear_caches()  # or the step would keep the twins that it was compiled with
         runs = []
         for seed in range(DRAWS):
             x_l, y_l, x_u, x_test, y_test = circles(CLOSE_RADIUS, seed)

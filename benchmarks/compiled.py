@@ -40,8 +40,10 @@ class Generator:
 
 @contextmanager
 def jax_for_autograd() -> Iterator[None]:
-    names = {"np": jnp, "getval": jax.lax.stop_gradient, "check_batch": lambda *_: None}
-    with patch.multiple(ref, **names), patch.object(consistency, "np", jnp):
+    with (
+        patch.multiple(ref, np=jnp, getval=jax.lax.stop_gradient, check_batch=lambda *_: None),
+        patch.object(consistency, "np", jnp),
+    ):
         yield
 
 

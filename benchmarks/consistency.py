@@ -80,10 +80,11 @@ TOYS: dict[str, Callable[[int], Problem]] = {
 
 
 def compare(name: str, problem: Callable[[int], Problem], draws: int) -> None:
+    trainers: list[Callable[..., ref.Model]] = [ref.train, train_consistent]
     runs = np.empty((draws, 2, 2))  # draw, method, accuracy or log-likelihood
     for seed in range(draws):
         x_l, y_l, x_u, x_test, y_test = problem(seed)
-        for method, trainer in enumerate([ref.train, train_consistent]):
+        for method, trainer in enumerate(trainers):
             model = trainer(x_l, y_l, x_u, rng=seed)
             probs = ref.predict_proba(model, x_test, chains=figures.CHAINS)
             runs[seed, method] = scores(probs, y_test)[:2]
