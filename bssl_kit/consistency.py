@@ -2,6 +2,7 @@
 
 The term is ours, not the paper's, and with it the objective is no longer a bound on anything.
 It assumes that classes are clusters: that few rows lie between them, and that none is very rare.
+Where that is false it can do far worse than `train`; docs/results.md has the figures.
 
 In the model p(x) does not depend on the classifier, so nothing carries a label along a cluster.
 Here a row and a twin of it, drawn through the encoder and decoder, must get the same label, as in
