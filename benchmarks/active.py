@@ -10,7 +10,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from common import header, mean_and_error, np, random_labels, row, scores  # isort: skip
+from common import entropy, header, mean_and_error, np, random_labels, row, scores  # isort: skip
 
 from compiled import compiled
 
@@ -25,10 +25,6 @@ REPORTED = (4, 6, 8)  # numbers of labels
 N_CANDIDATES, N_SCORED = 1000, 2000
 N_WEIGHT_DRAWS, N_Z_DRAWS = 32, 4
 GOAL = 99  # percent
-
-
-def entropy(probs: Array) -> Array:
-    return -np.sum(probs * np.log(np.maximum(probs, 1e-300)), axis=-1)
 
 
 def predictions_by_weights(model: Model, x: Array, rng: np.random.Generator) -> Array:

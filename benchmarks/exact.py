@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from common import header, mean_and_error, np, row  # isort: skip
 
-from paper import entropy, far_circle
+from paper import far_circle, mean_entropy
 
 import bssl_ref as ref
 import figures
@@ -50,11 +50,11 @@ def errors_at(model: Model, x: Array, w_y: Network, seed: int) -> dict[str, floa
         "Standard error of log p(x), median": np.median(exact.log_p_x_error),
         "Eq. 20 against p(y\\|x)": np.mean(np.abs(eq_20 - exact.probs)),
         "q(W_y) against the exact posterior": np.mean(np.abs(exact.probs - under_posterior)),
-        "Entropy: Eq. 20": entropy(eq_20),
-        "with W_y at its mean": entropy(ref.predict_proba(with_w_y_at_its_mean(model), x)),
-        "with z at its mean": entropy(ref.predict_proba(with_z_at_its_mean(model), x)),
-        "under the true p(z\\|x)": entropy(exact.probs),
-        "and the exact posterior over W_y": entropy(under_posterior),
+        "Entropy: Eq. 20": mean_entropy(eq_20),
+        "with W_y at its mean": mean_entropy(ref.predict_proba(with_w_y_at_its_mean(model), x)),
+        "with z at its mean": mean_entropy(ref.predict_proba(with_z_at_its_mean(model), x)),
+        "under the true p(z\\|x)": mean_entropy(exact.probs),
+        "and the exact posterior over W_y": mean_entropy(under_posterior),
         "The encoder's largest standard deviation, median": np.median(np.exp(log_var.max(2) / 2)),
         "CPU seconds for 100 rows": 100 * seconds / len(x),
     }

@@ -1,7 +1,7 @@
 """The paper's experiment over seeds 0 to 19, its controls, and the same model on real data.
 
 python benchmarks/paper.py table1 [--quick]
-python benchmarks/paper.py controls|printed
+python benchmarks/paper.py controls|claims
 python benchmarks/paper.py pendigits --data DIR
 """
 
@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import header, load, mean_and_error, np, random_labels, row, scores  # isort: skip
+from common import entropy, header, load, mean_and_error, np, random_labels, row, scores  # isort: skip
 
 
 import bssl_ref as ref
@@ -29,13 +29,12 @@ def far_circle(x: Array, n: int) -> Array:
     return x.mean(0) + 5 * x.std(0) * np.c_[np.cos(angle), np.sin(angle)]
 
 
-def entropy(probs: Array) -> float:
-    """The mean over rows, in nats."""
-    return -np.sum(probs * np.log(np.maximum(probs, 1e-300)), axis=1).mean()
+def mean_entropy(probs: Array) -> float:
+    return entropy(probs).mean()
 
 
 def far_entropy(predict: Callable[[Array], Array], x: Array) -> float:
-    return entropy(predict(far_circle(x, 200)))
+    return mean_entropy(predict(far_circle(x, 200)))
 
 
 def sample_quality(model: Model, seed: int) -> tuple[float, float]:
@@ -140,7 +139,7 @@ def pendigits(folder: Path, seeds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["table1", "controls", "printed", "pendigits"])
+    parser.add_argument("part", choices=["table1", "controls", "claims", "pendigits"])
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds pendigits.csv")
     parser.add_argument("--seeds", type=int, help="20 for table1, and otherwise 5")
     parser.add_argument("--quick", action="store_true", help="table1 as figures.py --quick trains")
@@ -149,7 +148,7 @@ if __name__ == "__main__":
         table1(args.seeds or 20, args.quick)
     elif args.part == "controls":
         controls(args.seeds or 5)
-    elif args.part == "printed":
+    elif args.part == "claims":
         as_printed(args.seeds or 5)
     else:
         pendigits(args.data, args.seeds or 5)
