@@ -91,10 +91,9 @@ def fit_linear(x_l: Array, y_l: Array, x_u: Array, n_classes: int) -> LinearMode
 
 # ---- The parts that shape q(y|x) ----
 
-# From a row to its twin, as a root mean square over the columns. Bernoulli rows are not
-# standardised, and so lie closer together.
-MOVE = {"gaussian": 0.1, "bernoulli": 0.06}
+MOVE = 0.1  # from a row to its twin, as a root mean square over the columns
 SAME_ROW = 1e-4  # a squared distance under this share of the mean one is a duplicate's
+SHARE_RAMP = 0.5  # of the steps, over which the classes' shares move to the linear model's
 
 
 def draw_twins(x: Array, move: float, rng: np.random.Generator) -> Array:
@@ -116,14 +115,31 @@ def nearest_neighbours(x: Array) -> Array:
     return np.argmin(np.where(is_same, np.inf, distances), axis=-1)
 
 
-def part_way(a: Array, neighbours: Array, fractions: Array) -> Array:
-    """Each row of a, moved a fraction, (B, 1), of the way to its neighbour."""
-    return (1 - fractions) * a + fractions * a[neighbours]
+def draw_fractions(x: Array, partners: Array, neighbours: Array, rng: np.random.Generator) -> Array:
+    """How much of the way to its partner each row goes, (B, 1).
+
+    It goes at most half as far as its nearest neighbour lies, and so seldom crosses a gap.
+    """
+    to_partner = np.linalg.norm(x[partners] - x, axis=-1, keepdims=True)
+    to_neighbour = np.linalg.norm(x[neighbours] - x, axis=-1, keepdims=True)
+    distance = rng.random((len(x), 1)) * to_neighbour / 2
+    return distance / np.where(to_partner > distance, to_partner, np.inf)  # 0 for a duplicate
+
+
+def part_way(a: Array, partners: Array, fractions: Array) -> Array:
+    """Each row of a, moved a fraction, (B, 1), of the way to its partner."""
+    return (1 - fractions) * a + fractions * a[partners]
 
 
 def interpolation_error(q_between: Array, expected: Array) -> Any:
     """Between two rows, q should lie between theirs (Verma et al., 2019)."""
     return np.sum((q_between - expected) ** 2) / len(expected)
+
+
+def shares_so_far(shares: Array, progress: float) -> Array:
+    """They start equal: q can shed rows later, but a class that starts too large cuts a cluster."""
+    trust = np.minimum(1.0, progress / SHARE_RAMP)
+    return trust * shares + (1 - trust) / len(shares)
 
 
 def imbalance(shares: Array, log_q: Array) -> Any:
@@ -135,18 +151,26 @@ def imbalance(shares: Array, log_q: Array) -> Any:
 
 # ---- The part that shapes p(y|z,x,W_y) ----
 
-MAX_SAY = 0.5  # so that the linear model can tie with a confident q, but not outvote it
-NO_GAP = 0.08  # it has its full say once neighbours differ this often, relative to any two rows
+NO_GAP = 0.12  # there is none once neighbours differ this often, relative to any two rows
 CHANCE_ROWS = 5  # counted as differing, since a few rows can leave a gap by chance
 
 
-def linear_say(q: Array, neighbours: Array, n_unlabeled: int) -> Any:
-    """The linear model's weight in the mixture: near 0 if a clean gap parts q's classes."""
-    neighbours_differ = 1 - np.mean(np.sum(q * q[neighbours], axis=-1))
-    any_two_differ = 1 - np.sum(np.mean(q, axis=0) ** 2)
-    by_chance = CHANCE_ROWS / n_unlabeled
-    ratio = (neighbours_differ + by_chance) / (any_two_differ + by_chance)
-    return MAX_SAY * np.minimum(1.0, ratio / NO_GAP) ** 2
+def mismatch(a: Array, b: Array, floor: float) -> Any:
+    """How often two classifiers differ on a row, relative to chance: 1 - Cohen's kappa."""
+    on_one_row = 1 - np.mean(np.sum(a * b, axis=-1))
+    on_any_two = 1 - np.sum(np.mean(a, axis=0) * np.mean(b, axis=0))
+    return (on_one_row + floor) / (on_any_two + floor)
+
+
+def linear_say(q: Array, linear_probs: Array, neighbours: Array, n_unlabeled: int) -> Any:
+    """The linear model's weight in the mixture, from 0 to 1.
+
+    q has earned trust if a clean gap parts its classes, or if the linear model mostly agrees.
+    """
+    floor = CHANCE_ROWS / n_unlabeled
+    no_gap = np.minimum(1.0, mismatch(q, q[neighbours], floor) / NO_GAP) ** 2
+    guesses = np.eye(q.shape[-1])[np.argmax(linear_probs, axis=-1)]
+    return no_gap * np.minimum(1.0, mismatch(q, guesses, floor))
 
 
 def imitation_error(target: Array, q: Array, p_y_logits: Array) -> Any:
@@ -159,10 +183,10 @@ def imitation_error(target: Array, q: Array, p_y_logits: Array) -> Any:
 
 MIN_ROWS = 10_000  # fewer unlabeled rows count as this many, or the labels would drown them
 PART_WEIGHTS = {
-    "disagreement": 100,
-    "interpolation": 60,
-    "entropy": 6,
-    "imbalance": 1,
+    "disagreement": 25,
+    "interpolation": 12,
+    "entropy": 1.5,
+    "imbalance": 0.25,
     "imitation": 30,
 }
 
@@ -184,19 +208,22 @@ def consistent_objective(
     log_q = unlabeled["log_q_y"]
     q = np.exp(ref.untraced(log_q))  # as a target, it gets no gradient
 
-    twins = draw_twins(x, MOVE[settings.likelihood], rng)
+    twins = draw_twins(x, MOVE, rng)
     log_q_twin = ref.log_softmax(ref.mlp(params["q_y"], twins))
-    neighbours, fractions = nearest_neighbours(x), rng.random((len(x), 1)) / 2
-    q_between = ref.softmax(ref.mlp(params["q_y"], part_way(x, neighbours, fractions)))
-    say = linear_say(q, neighbours, settings.n_unlabeled)
-    mixture = (1 - say) * q + say * linear.probs(x)
+    neighbours = nearest_neighbours(x)
+    partners = np.roll(np.arange(len(x)), 1)  # the batch is in random order
+    fractions = draw_fractions(x, partners, neighbours, rng)
+    q_between = ref.softmax(ref.mlp(params["q_y"], part_way(x, partners, fractions)))
+    linear_probs = linear.probs(x)
+    say = linear_say(q, linear_probs, neighbours, settings.n_unlabeled)
+    mixture = (1 - say) * q + say * linear_probs
 
     parts = {
         "disagreement": disagreement(log_q, log_q_twin),
-        "interpolation": interpolation_error(q_between, part_way(q, neighbours, fractions)),
+        "interpolation": interpolation_error(q_between, part_way(q, partners, fractions)),
         # Grandvalet and Bengio (2004). Confidence too early would lock in a wrong boundary.
         "entropy": progress * cross_entropy(np.exp(log_q), log_q),
-        "imbalance": imbalance(linear.shares, log_q),
+        "imbalance": imbalance(shares_so_far(linear.shares, progress), log_q),
         "imitation": imitation_error(mixture, q, unlabeled["p_y_logits"]),
     }
     penalty = sum(PART_WEIGHTS[name] * part for name, part in parts.items())
@@ -228,5 +255,6 @@ def train_consistent(
 
     sample = np.random.default_rng(start.seed).permutation(len(x_u))[:MAX_SAMPLE]
     linear = fit_linear(x_l, y_l, x_u[sample], ref.count_classes(start.params))
+    del x_u  # train makes its own scaled copy
     objective = partial(consistent_objective, linear=linear)
     return ref.train(*rows, objective=objective, resume=start, callback=callback, record=record)

@@ -39,20 +39,49 @@ def test_a_neighbour_is_neither_the_row_nor_its_duplicate():
     assert consistency.nearest_neighbours(x).tolist() == [2, 2, 0, 2]
 
 
+def test_a_row_goes_no_further_than_half_its_neighbours_distance():
+    x = np.array([[0.0], [0], [1], [5]])
+    partners, neighbours = np.array([3, 0, 3, 1]), np.array([2, 2, 0, 2])
+    fractions = consistency.draw_fractions(x, partners, neighbours, FixedNoise())
+    moved = consistency.part_way(x, partners, fractions)
+    np.testing.assert_allclose(moved[:, 0], [0.25, 0, 1.25, 4])  # row 1's partner is its duplicate
+
+
+@pytest.mark.parametrize("progress, share", [(0, 0.5), (0.25, 0.7), (0.5, 0.9), (1, 0.9)])
+def test_the_shares_start_equal_and_end_as_the_linear_models(progress, share):
+    found = consistency.shares_so_far(np.array([0.9, 0.1]), progress)
+    np.testing.assert_allclose(found, [share, 1 - share])
+
+
+def test_mismatch_is_one_less_scikit_learns_kappa():
+    rng = np.random.default_rng(0)
+    a = rng.choice(3, 200, p=[0.6, 0.3, 0.1])
+    b = np.where(rng.random(200) < 0.7, a, rng.choice(3, 200))
+    kappa = needs("sklearn.metrics", "classifier").cohen_kappa_score(a, b)
+    assert consistency.mismatch(np.eye(3)[a], np.eye(3)[b], 0) == pytest.approx(1 - kappa)
+
+
+HALVES, STRIPES = [0] * 50 + [1] * 50, [0, 1] * 50  # these two agree only by chance
+
+
 @pytest.mark.parametrize(
-    "classes, n_rows, say",
+    "classes, linear_classes, n_rows, say",
     [
-        ([0] * 50 + [1] * 50, 10**6, 0),  # each row's neighbour is in its own class
-        ([0] * 49 + [1] * 51, 10**6, 0.5 * (0.02 / 0.4998 / 0.08) ** 2),  # but for one pair
-        ([0] * 50 + [1] * 50, 500, 0.5 * (0.01 / 0.51 / 0.08) ** 2),
-        ([0] * 50 + [1] * 50, 100, 0.5),
-        ([0, 1] * 50, 10**6, 0.5),
-        ([0] * 100, 10**6, 0.5),
+        (HALVES, STRIPES, 10**6, 0),  # each row's neighbour is in its own class
+        ([0] * 49 + [1] * 51, [0] * 100, 10**6, (0.02 / 0.4998 / 0.12) ** 2),  # but for one pair
+        (HALVES, STRIPES, 500, (0.01 / 0.51 / 0.12) ** 2),
+        (HALVES, STRIPES, 50, 1),
+        (STRIPES, HALVES, 10**6, 1),  # no gap from here on
+        (STRIPES, STRIPES, 10**6, 0),
+        (STRIPES, [1, 0] * 5 + [0, 1] * 45, 10**6, 0.1 / 0.5),
+        (STRIPES, [1, 0] * 50, 10**6, 1),
+        ([0] * 100, HALVES, 10**6, 1),
     ],
 )
-def test_the_linear_models_say_by_hand(classes, n_rows, say):
+def test_the_linear_models_say_by_hand(classes, linear_classes, n_rows, say):
     pairs = np.arange(100) ^ 1  # rows 0 and 1 are neighbours, then 2 and 3
-    found = consistency.linear_say(np.eye(2)[classes], pairs, n_rows)
+    linear_probs = 0.4 + 0.2 * np.eye(2)[linear_classes]  # only its likeliest class counts
+    found = consistency.linear_say(np.eye(2)[classes], linear_probs, pairs, n_rows)
     assert found == pytest.approx(say, abs=1e-4)
 
 
@@ -96,7 +125,7 @@ def surprise(p, q):
     return np.mean(-p * np.log(q) - (1 - p) * np.log(1 - q))
 
 
-# q(y = 1|x) = sigmoid(x), p(y = 1|z,x) = 3/4, and the linear model says 1/5.
+# q(y = 1|x) = sigmoid(x), p(y = 1|z,x) = 3/4, and the linear model says sigmoid(x - 1).
 PENCIL = {
     "q_y": [np.array([[0.0, 1]]), np.zeros(2)],
     "q_z": [np.zeros((3, 2)), np.zeros(2)],
@@ -105,7 +134,7 @@ PENCIL = {
 }
 LINEAR = consistency.LinearModel(
     consistency.Features(np.zeros(1), np.ones(1)),
-    layer=[np.zeros((2, 2)), np.log([4.0, 1])],
+    layer=[np.array([[0.0, 1], [0, 0]]), np.array([0.0, -1])],
     shares=np.array([0.7, 0.3]),
 )
 SETTINGS = ref.Settings(n_labeled=1, n_unlabeled=50, alpha=0, labeled_weight=0)
@@ -127,7 +156,7 @@ def penalties_on_q(slope):
         "disagreement": np.mean((q_twin - q) * slope * 0.1),  # the change in q, times the logit's
         "interpolation": 2 * np.mean((q_between - expected_between) ** 2),
         "entropy": 0.25 * surprise(q, q),
-        "imbalance": 2 * surprise(0.3, q.mean()),
+        "imbalance": 2 * surprise(0.4, q.mean()),  # halfway from 0.5 to 0.3
     }
 
 
@@ -137,7 +166,9 @@ def weighted(parts):
 
 def test_each_part_and_the_whole_objective_by_hand():
     x, terms = np.array([-1.0, 3]), terms_of(PENCIL)
-    mixture = 0.5 * sigmoid(x) + 0.5 * 0.2  # the two neighbours differ, so the say is full
+    against_linear = (sigmoid(-1) + 1 - sigmoid(3)) / 2  # by chance, 0.5
+    say = (against_linear + 5 / 50) / (0.5 + 5 / 50)  # the two neighbours differ: there is no gap
+    mixture = (1 - say) * sigmoid(x) + say * sigmoid(x - 1)
     parts = penalties_on_q(1) | {"imitation": surprise(mixture, 0.75)}
     assert {name: terms[name] for name in parts} == pytest.approx(parts)
     elbo = np.mean(-(x**2) / 2 - log(2 * np.pi) / 2) - surprise(sigmoid(x), 0.75)
@@ -189,7 +220,13 @@ def test_it_resumes_and_records_as_train_does():
     whole = train_consistent(*rows, callback=lambda model, _: seen.append(model), **options)
     resumed = train_consistent(*rows, resume=seen[2], **options)
     assert np.array_equal(resumed.adam.position, whole.adam.position)
-    assert 0 < float(history[0]["say"]) <= 0.5
+    assert 0 < float(history[0]["say"]) <= 1
+
+
+@pytest.mark.parametrize("x_u", [[[0.5, 0.5]], [[0.5, 0.5]] * 5])
+def test_it_trains_when_no_unlabeled_row_has_a_neighbour(x_u):
+    model = train_consistent(ref.SIX_X, ref.SIX_Y, x_u, hidden=(8,), steps=3)
+    assert np.isfinite(ref.predict_proba(model, x_u)).all()
 
 
 def test_it_needs_unlabeled_rows():
