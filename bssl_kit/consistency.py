@@ -93,7 +93,7 @@ def fit_linear(x_l: Array, y_l: Array, x_u: Array, n_classes: int) -> LinearMode
 
 MOVE = 0.1  # from a row to its twin, as a root mean square over the columns
 SAME_ROW = 1e-4  # a squared distance under this share of the mean one is a duplicate's
-SHARE_RAMP = 0.5  # of the steps, over which the classes' shares move to the linear model's
+SHARE_RAMP = 0.3  # of the steps, over which the classes' shares move to the linear model's
 
 
 def draw_twins(x: Array, move: float, rng: np.random.Generator) -> Array:
@@ -137,7 +137,7 @@ def interpolation_error(q_between: Array, expected: Array) -> Any:
 
 
 def shares_so_far(shares: Array, progress: float) -> Array:
-    """They start equal: q can shed rows later, but a class that starts too large cuts a cluster."""
+    """They start equal, since a rough estimate can hold q at a boundary that cuts a cluster."""
     trust = np.minimum(1.0, progress / SHARE_RAMP)
     return trust * shares + (1 - trust) / len(shares)
 

@@ -47,7 +47,7 @@ def test_a_row_goes_no_further_than_half_its_neighbours_distance():
     np.testing.assert_allclose(moved[:, 0], [0.25, 0, 1.25, 4])  # row 1's partner is its duplicate
 
 
-@pytest.mark.parametrize("progress, share", [(0, 0.5), (0.25, 0.7), (0.5, 0.9), (1, 0.9)])
+@pytest.mark.parametrize("progress, share", [(0, 0.5), (0.15, 0.7), (0.3, 0.9), (1, 0.9)])
 def test_the_shares_start_equal_and_end_as_the_linear_models(progress, share):
     found = consistency.shares_so_far(np.array([0.9, 0.1]), progress)
     np.testing.assert_allclose(found, [share, 1 - share])
@@ -143,7 +143,7 @@ DATA = {"x_labeled": np.ones((1, 1)), "y_labeled": [0], "x_unlabeled": np.array(
 
 def terms_of(params):
     noise = ref.draw_noise(params, DATA, 1, np.random.default_rng(0))
-    arguments = params, DATA, noise, SETTINGS, FixedNoise(), 0.25
+    arguments = params, DATA, noise, SETTINGS, FixedNoise(), 0.15
     return consistency.consistent_objective(*arguments, linear=LINEAR)
 
 
@@ -155,7 +155,7 @@ def penalties_on_q(slope):
     return {
         "disagreement": np.mean((q_twin - q) * slope * 0.1),  # the change in q, times the logit's
         "interpolation": 2 * np.mean((q_between - expected_between) ** 2),
-        "entropy": 0.25 * surprise(q, q),
+        "entropy": 0.15 * surprise(q, q),
         "imbalance": 2 * surprise(0.4, q.mean()),  # halfway from 0.5 to 0.3
     }
 
