@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import header, mean_and_error, np, random_labels, row, scores  # isort: skip
 
-from classifier_data import BASELINES, CLUSTERED, OURS, PAPER, TABLES, Data, load_data, predict
+from classifier_data import BASELINES, CLUSTERED, OURS, TABLES, UNSEEN, Data, load_data, predict
 from sklearn.metrics import roc_auc_score
 
 from bssl_kit.classifier.acquisition import STRATEGIES
@@ -19,7 +19,7 @@ SETS = {
     "tables": TABLES,
     "clustered": [name for name in CLUSTERED if name != "mnist"],
     "mnist": ["mnist"],
-    "unseen": ["iris", "wine", "breast_cancer", "skewed", "noise"],  # no choice was made on these
+    "unseen": UNSEEN,
 }
 POOL_ROWS = 1500  # for active learning and novelty
 
@@ -35,7 +35,7 @@ def mislabel(y: Array, share: float, seed: int) -> Array:
 def measure(method: str, data: Data, wrong: float, seed: int) -> tuple[float, float]:
     """Test accuracy and log-likelihood."""
     y = mislabel(data.draw(seed), wrong, seed)
-    return scores(predict(method, data, y, seed), data.y_test)[:2]
+    return scores(predict(method, data, y, seed), data.y_test)
 
 
 def cell(runs: Array) -> str:
@@ -45,7 +45,7 @@ def cell(runs: Array) -> str:
 
 def compare(args: argparse.Namespace) -> None:
     """A row for each set, then the mean over the sets."""
-    methods = [PAPER] if args.paper else [OURS, *BASELINES]
+    methods = [OURS, *BASELINES]
     header("Data", *methods)
     results, seeds = [], range(args.draws)
     for name in SETS[args.part]:
@@ -94,7 +94,6 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, default=Path("data"), metavar="DIR")
     parser.add_argument("--draws", type=int, default=3, help="draws of labels for each set")
     parser.add_argument("--wrong", type=float, default=0, help="the share of labels to change")
-    parser.add_argument("--paper", action="store_true", help="train on the paper's objective")
     args = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # low trust and strays are expected here
     parts[args.part](args)

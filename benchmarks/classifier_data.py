@@ -18,7 +18,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.semi_supervised import LabelSpreading
 
-import bssl_ref as ref
 from bssl_kit.classifier import BSSLClassifier
 from bssl_ref import Array
 
@@ -27,10 +26,11 @@ TABLES = [
     *("adult", "banking_intents", "ecoli", "german_credit", "glass", "htru2", "ionosphere"),
     *("mammography", "oil_spill", "penguins", "phoneme", "seeds", "sonar"),
 ]
-LABELS_A_CLASS = {"mnist": 10, "moons": 3}  # every other set gets 5
+UNSEEN = ["iris", "wine", "breast_cancer", "skewed", "noise"]  # no choice was made on these
+LABELS_A_CLASS = {"mnist": 10}  # every other set gets 5
 MIN_CLASS_ROWS = 15
 
-OURS, PAPER = "BSSLClassifier", "The paper's objective"
+OURS = "BSSLClassifier"
 BASELINES = ["LogisticRegression", "RandomForest", "LabelSpreading"]
 
 
@@ -60,8 +60,6 @@ def read_table(name: str, folder: Path) -> tuple[Any, Array]:
 
 
 def built_in(name: str) -> tuple[Array, Array]:
-    if name == "moons":
-        return ref.two_moons(4000, 0)
     if name == "noise":
         return np.random.default_rng(1).normal(size=(1000, 8)), np.arange(1000) % 3
     if name == "skewed":
@@ -94,9 +92,8 @@ def as_numbers(data: Data) -> tuple[Array, Array]:
 
 def predict(method: str, data: Data, y: Array, seed: int) -> Array:
     """The method's probabilities for the test rows, after a fit to the labels that y shows."""
-    if method in (OURS, PAPER):
-        model = data.classifier(seed, additions=method == OURS)
-        return model.fit(data.x, y).predict_proba(data.x_test)
+    if method == OURS:
+        return data.classifier(seed).fit(data.x, y).predict_proba(data.x_test)
     x, x_test = as_numbers(data)
     if method == "LabelSpreading":
         model = LabelSpreading(kernel="knn", n_neighbors=10, alpha=0.9, max_iter=100).fit(x, y)

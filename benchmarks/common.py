@@ -35,15 +35,10 @@ def mean_and_error(values: Iterable[Any], digits: int = 1) -> str:
     return f"{a.mean():.{digits}f} ± {error:.{digits}f}"
 
 
-def scores(probs: Array, y: Array) -> tuple[float, float, float]:
-    """Accuracy in percent, log-likelihood, and calibration error in points over ten bins.
-
-    Probabilities are floored at 1e-6, so that one exact zero does not sink a method.
-    """
-    right, confidence = probs.argmax(axis=1) == y, probs.max(axis=1)
-    gaps = np.bincount(np.minimum(10 * confidence, 9).astype(int), right - confidence)
+def scores(probs: Array, y: Array) -> tuple[float, float]:
+    """Accuracy in percent, and log-likelihood with a floor, so that one zero sinks no method."""
     log_likelihood = np.log(np.maximum(probs[np.arange(len(y)), y], 1e-6)).mean()
-    return 100 * right.mean(), log_likelihood, 100 * np.abs(gaps).sum() / len(y)
+    return 100 * np.mean(probs.argmax(axis=1) == y), log_likelihood
 
 
 def random_labels(y: Array, per_class: int, seed: int) -> Array:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from common import header, np, random_labels, row, scores  # isort: skip
 
-from classifier_data import CLUSTERED, TABLES, Data, as_numbers, load_data, predict
+from classifier_data import CLUSTERED, TABLES, UNSEEN, Data, as_numbers, load_data, predict
 from compiled import compiled
 
 import bssl_ref as ref
@@ -88,7 +88,7 @@ def problem(name: str, folder: Path, seed: int) -> tuple[Data, Array]:
 def one_draw(name: str, folder: Path, seed: int, methods: list[str]) -> Array:
     """Accuracy, log-likelihood and CPU seconds: of logistic regression, then of each method."""
     data, y = problem(name, folder, seed)
-    results = [(*scores(predict("LogisticRegression", data, y, seed), data.y_test)[:2], 0.0)]
+    results = [(*scores(predict("LogisticRegression", data, y, seed), data.y_test), 0.0)]
     x, x_test = as_numbers(data) if name in TABLES else (data.x, data.x_test)
     likelihood = "bernoulli" if name == "mnist_pixels" else "gaussian"
     for method in methods:
@@ -96,7 +96,7 @@ def one_draw(name: str, folder: Path, seed: int, methods: list[str]) -> Array:
         model = TRAINERS[method](x[y >= 0], y[y >= 0], x[y < 0], likelihood=likelihood, rng=seed)
         seconds = time.process_time() - start
         probs = ref.predict_proba(model, x_test, chains=figures.CHAINS)
-        results.append((*scores(probs, data.y_test)[:2], seconds))
+        results.append((*scores(probs, data.y_test), seconds))
     print(name, seed, np.round(results, 3).tolist(), file=sys.stderr, flush=True)
     return np.array(results)
 
@@ -111,7 +111,7 @@ def report(name: str, runs: Array) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    public = [*CLUSTERED, *TABLES, "mnist_pixels", "tables"]
+    public = [*CLUSTERED, *TABLES, *UNSEEN, "mnist_pixels", "tables"]
     parser.add_argument("names", nargs="+", choices=[*TOYS, *public])
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--draws", type=int, default=3, help="draws of labels for each data set")
