@@ -1278,8 +1278,8 @@ def warn_of_strays(name: str, x: Array, strays: Sequence[Stray]) -> None:
         row, column = cells[0]
         warnings.warn(
             f"{name} has {len(cells)} value(s) far from all others, taken for missing; the first"
-            f" is {x[row, column]:g}, in row {row}, column {column}. Training leaves out such rows"
-            " unless they are the majority; then, and in predictions, the column's mean stands in."
+            f" is {x[row, column]:g}, in row {row}, column {column}. Training leaves out such rows."
+            " In predictions, or if most rows of x hold one, the column's mean stands in."
             " If the values are real, take the column's logarithm",
             stacklevel=2,
         )

@@ -12,11 +12,12 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from bssl_kit.classifier import BSSLClassifier
+from bssl_kit.demos.style import BLUE, GREEN, ORANGE, RED, large_type, slide
 from bssl_ref import Array, two_moons
 
 STYLES = {"coverage": "o-", "bald": "s--", "entropy": "^-.", "random": "x:"}
-COLORS = ["#0072B2", "#D55E00", "#009E73", "#000000"]
-SHADES = LinearSegmentedColormap.from_list("classes", ["#0072B2", "white", "#E69F00"])
+COLORS = [BLUE, RED, GREEN, "black"]
+SHADES = LinearSegmentedColormap.from_list("classes", [BLUE, "white", ORANGE])
 NOISE = 0.17  # at the paper's 0.1, four random labels are already enough
 N_GIVEN = 4
 BATCHES = [2, 2, 4, 4]
@@ -57,19 +58,19 @@ def draw_panel(ax: Axes, model: BSSLClassifier, x: Array, labeled: Array) -> Any
     shading = ax.contourf(across, up, probs.reshape(across.shape), levels, cmap=SHADES)
     given, chosen = x[labeled[:N_GIVEN]], x[labeled[N_GIVEN:]]
     ax.scatter(x[:, 0], x[:, 1], s=3, c="black", alpha=0.3, lw=0)
-    ax.scatter(given[:, 0], given[:, 1], s=80, c="black", marker="s", ec="white", label="given")
-    ax.scatter(chosen[:, 0], chosen[:, 1], s=190, c="white", ec="black", label="chosen")
+    ax.scatter(given[:, 0], given[:, 1], s=80, c="black", marker="s", ec="white")
+    ax.scatter(chosen[:, 0], chosen[:, 1], s=330, c="white", ec="black")
     for order, point in enumerate(chosen, N_GIVEN + 1):
-        ax.annotate(str(order), point, ha="center", va="center", fontsize=8)
-    ax.set_title(f"{len(labeled)} labels, by coverage: trust {model.diagnose().trust:.0%}")
-    ax.set(aspect="equal", xlabel="$x_1$", ylabel="$x_2$", xlim=X_LIMITS, ylim=Y_LIMITS)
+        ax.annotate(str(order), point, ha="center", va="center", fontsize=12)
+    ax.set_title(f"{len(labeled)} labels: trust {model.diagnose().trust:.0%}")
+    ax.set(aspect="equal", xticks=[], yticks=[], xlim=X_LIMITS, ylim=Y_LIMITS)
     return shading
 
 
-def run(seed: int) -> Figure:
+def draw(seed: int) -> Figure:
     x, y, start = moons_start(seed)
     test = two_moons(2000, np.random.default_rng([seed, 7]), noise=NOISE)
-    figure = Figure(figsize=(13, 7.2), layout="constrained")
+    figure = slide("Given four labels (squares), coverage asks for the numbered points", height=7.2)
     axes = figure.subplot_mosaic("abc;ddd", height_ratios=[1, 1.1])
     for (strategy, style), color in zip(STYLES.items(), COLORS, strict=True):
         curve = {}
@@ -79,10 +80,13 @@ def run(seed: int) -> Figure:
                 shading = draw_panel(axes[PANELS[len(labeled)]], model, x, labeled)
         print(f"{strategy:<9}", ", ".join(f"{n} labels {a:.1f}%" for n, a in curve.items()))
         axes["d"].plot(list(curve), list(curve.values()), style, c=color, label=strategy)
-    axes["a"].legend(loc="lower left", markerscale=0.7)
     axes["d"].set_title(f"Learning curves: one run on moons with noise {NOISE}")
     axes["d"].set(xlabel="labels", ylabel="test accuracy (%)")
     axes["d"].legend()
-    label = "probability of class 1"
-    figure.colorbar(shading, ax=axes["c"], label=label, ticks=[0, 0.5, 1], shrink=0.8)
+    figure.colorbar(shading, ax=axes["c"], label="p(y = 1|x)", ticks=[0, 0.5, 1], shrink=0.8)
     return figure
+
+
+def run(seed: int) -> Figure:
+    with large_type():
+        return draw(seed)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 __all__: list[str] = []
 
 # Okabe and Ito's colour-blind-safe palette. As in Figure 2, blue is class 0 and orange class 1.
-BLUE, ORANGE, GREEN, RED, PURPLE = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7"
+BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 GREY = "#BBBBBB"
 WIDTH = 12  # inches
 

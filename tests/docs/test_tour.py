@@ -67,6 +67,19 @@ def test_only_the_weighted_objective_learns_the_moons(tour):
     assert ref.predict_proba(tour["printed"], tour["x"][:1000]).max(axis=1).mean() < 0.6
 
 
+def test_the_early_bump_goes_once_the_kl_of_z_counts_in_full(tour):
+    def in_full(terms):
+        per_class = np.mean(terms["log_p_x"] + terms["log_p_y"], axis=0) - terms["kl_z"]
+        return np.sum(np.exp(terms["log_q_y"]).T * per_class, axis=0) + terms["entropy"]
+
+    def bump(elbos):
+        means = np.reshape(elbos, (50, -1)).mean(axis=1)  # of 20 steps each
+        return means[:7].max() - means[7:12].mean()  # the warm-up ends at step 150
+
+    steps = [terms["unlabeled"] for terms in tour["history"]]
+    assert bump([terms["elbo"] for terms in steps]) > 0.15 > bump([in_full(t) for t in steps])
+
+
 def test_eq_9_and_16_by_hand_are_the_references_objective(tour):
     arguments = (tour[name] for name in ("params", "data", "noise", "papers"))
     assert tour["eq_16"] == pytest.approx(ref.objective(*arguments)["objective"], rel=1e-12)
