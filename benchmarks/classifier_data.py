@@ -41,9 +41,9 @@ class Data(NamedTuple):
     x_test: Any
     y_test: Array
 
-    def draw(self, seed: int) -> Array:
+    def draw(self, seed: int, per_class: int | None = None) -> Array:
         """y with only a few random labels of each class showing."""
-        labeled = random_labels(self.y, LABELS_A_CLASS.get(self.name, 5), seed)
+        labeled = random_labels(self.y, per_class or LABELS_A_CLASS.get(self.name, 5), seed)
         return np.where(np.isin(np.arange(len(self.y)), labeled), self.y, -1)
 
     def classifier(self, seed: int, **options: Any) -> BSSLClassifier:

@@ -16,7 +16,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from common import header, np, random_labels, row, scores  # isort: skip
+from common import header, np, row, scores  # isort: skip
 
 from classifier_data import CLUSTERED, TABLES, UNSEEN, Data, as_numbers, load_data, predict
 from compiled import compiled
@@ -74,8 +74,7 @@ def problem(name: str, folder: Path, seed: int) -> tuple[Data, Array]:
     """The data, and its y with -1 for each hidden label."""
     if name in TOYS:
         data = Data(name, *TOYS[name](seed))
-        is_labeled = np.isin(np.arange(len(data.y)), random_labels(data.y, 3, seed))
-        return data, np.where(is_labeled, data.y, -1)
+        return data, data.draw(seed, per_class=3)
     if name == "mnist_pixels":
         with np.load(folder / "mnist.npz") as file:
             x, x_test = (file[key].reshape(-1, 784) / 255 for key in ("x_train", "x_test"))
