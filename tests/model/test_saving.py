@@ -129,3 +129,10 @@ def test_the_stored_model_predicts_as_it_did():
     model = load_model(ROOT / "tests/stored/model_format_3.npz")
     expected = archive.read(ROOT / "tests/stored/model_format_3_predictions.npz")
     np.testing.assert_allclose(ref.predict_proba(model, expected["x"]), expected["probs"])
+
+
+def test_a_model_that_was_saved_with_strays_predicts_as_it_did():
+    model = load_model(ROOT / "tests/stored/model_format_3_strays.npz")
+    expected = archive.read(ROOT / "tests/stored/model_format_3_strays_predictions.npz")
+    np.testing.assert_allclose(ref.predict_proba(model, expected["x"]), expected["probs"])
+    np.testing.assert_allclose(ref.uncertainty(model, expected["x"]).total, expected["total"])
