@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-import bssl_ref as ref
 from bssl_ref import Array, Terms, as_counts, as_rows, check_numbers, log_softmax, require
 
 __all__ = ["Mixture", "fit_mixture"]
@@ -317,7 +316,7 @@ def fit_mixture(
     rng: np.random.Generator | int = 0,
     max_iterations: int = 500,
 ) -> Mixture:
-    """Fit a mixture to points, (n, d). Rows with a stray value share a component apart."""
+    """Fit a mixture to points, (n, d)."""
     points = as_rows("points", points)
     n, d = points.shape
     require(n > 0, "points is empty")
@@ -332,21 +331,12 @@ def fit_mixture(
         require(span == 0 or MIN_SPAN <= span <= MAX_SPAN, f"{problem}: rescale it to other units")
 
     rng = np.random.default_rng(rng)
-    is_usual = ref.rows_to_keep(points, ref.find_strays(points) if max_components > 1 else [])
-    usual, strays = points[is_usual], points[~is_usual]
-    origin = usual[0]  # sums of large values, such as timestamps, would lose their differences
-    x = dequantize(usual - origin, rng)
-    start = first_clusters(x, max_components - (len(strays) > 0), rng)
-    prior, q, responsibilities, bounds = best_fit(x, start, max_iterations)
+    origin = points[0]  # sums of large values, such as timestamps, would lose their differences
+    x = dequantize(points - origin, rng)
+    start = first_clusters(x, max_components, rng)
+    _, q, responsibilities, bounds = best_fit(x, start, max_iterations)
 
     on = heaviest_first(responsibilities.sum(axis=0), MIN_POINTS)
     counts, means = q.taken[on] - 1, origin + q.mean[on]
     covariances = q.scatter[on] / q.dof[on, None, None]
-    if len(strays) > 0:
-        residuals = strays - strays.mean(axis=0)
-        scatter = prior.scatter + np.diag(np.sum(residuals**2, axis=0))  # too few for a full one
-        place = np.count_nonzero(counts > len(strays))
-        counts = np.insert(counts, place, len(strays))
-        means = np.insert(means, place, strays.mean(axis=0), axis=0)
-        covariances = np.insert(covariances, place, scatter / (prior.dof + len(strays) - 1), axis=0)
     return Mixture(counts / counts.sum(), means, covariances, np.array(bounds))

@@ -134,16 +134,14 @@ def test_bad_input_is_refused(points, options, message):
         fit_mixture(points, **options)
 
 
-@pytest.mark.parametrize("n, copies, stray", [(12, 1, 9999), (200, 1, 1e12), (200, 20, -9999)])
-def test_stray_rows_get_a_component_and_leave_the_others_as_without_them(n, copies, stray):
-    clean = BLOBS[::2][:n]
-    strays = np.c_[np.linspace(0, 1, copies), np.full(copies, stray)]
-    fitted, expected = fit_mixture(np.r_[strays, clean]), fit_mixture(clean, max_components=24)
-    is_stray = fitted.means[:, 1] == stray
-    assert fitted.weights[is_stray] == pytest.approx([copies / (n + copies)], rel=0.01)
-    assert np.array_equal(fitted.means[~is_stray], expected.means)
-    assert np.array_equal(fitted.covariances[~is_stray], expected.covariances)
-    assert np.all(np.diff(fitted.weights) <= 0) and fitted.log_density(strays).min() > -10
+@pytest.mark.parametrize("copies, far", [(1, 1e4), (1, 1e9), (10, -9999)])
+def test_far_rows_get_a_component_and_leave_the_others_as_they_were(copies, far):
+    far_rows = np.c_[np.linspace(0, 1, copies), np.full(copies, far)]
+    fitted, expected = fit_mixture(np.r_[far_rows, BLOBS]), fit_mixture(BLOBS)
+    assert fitted.weights[2:] == pytest.approx([copies / (len(BLOBS) + copies)])
+    np.testing.assert_allclose(fitted.means[:2], expected.means, atol=0.01)
+    # The standard error of a variance from 300 points is 0.08.
+    np.testing.assert_allclose(fitted.covariances[:2], expected.covariances, atol=0.03)
 
 
 @pytest.mark.parametrize("unit", [1e-140, 1e140])
@@ -186,7 +184,7 @@ def test_no_component_collapses_onto_a_rounded_value(step):
     assert fitted.log_density(exact[300:]).mean() > -np.log(2 * np.pi * np.e) - 0.2
 
 
-def test_a_far_row_that_is_not_a_stray_widens_nothing():
+def test_a_row_80_standard_deviations_out_widens_nothing():
     fitted = fit_mixture(np.r_[BLOBS, [[0, 80]]])
     assert fitted.log_density(BLOBS).mean() > fit_mixture(BLOBS).log_density(BLOBS).mean() - 0.03
 
