@@ -16,7 +16,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bssl_ref import Array, Terms, as_counts, as_rows, check_numbers, log_softmax, require
+from bssl_ref import (
+    Array,
+    Terms,
+    as_counts,
+    as_rows,
+    check_numbers,
+    log_softmax,
+    require,
+    standardization,
+)
 
 __all__ = ["Mixture", "fit_mixture"]
 
@@ -31,8 +40,10 @@ COLUMN_COMPONENTS, COLUMN_ITERATIONS = 8, 3  # of the rough fit to each column a
 
 # The prior. Its scale comes from within the points' clusters, so units and gaps do not matter.
 CONCENTRATION = 1.0
-MEAN_PRECISION = 0.01  # a component's mean is at most as sure as if it had this many points
-STRENGTHS = [1, 8]  # its covariance counts as this many points a dimension; the bound chooses
+MIN_REACH = 10.0  # a mean's prior is at least this many times as wide as its cluster
+GAP_REACH = 5.0  # it is also this many times as wide as the gap to the nearest heavier cluster
+WIDTH_RATIO = 2.0  # a cluster's prior width is within this factor of its measured width
+STRENGTHS = np.array([1, 8])  # a prior covariance counts as this many points for each dimension
 FLAT_VARIANCE = 1e-6  # the share of a column's variance that keeps a flat direction's above 0
 
 DIGAMMA_SHIFT = 10  # from here on, the series is exact to rounding
@@ -101,16 +112,16 @@ class Mixture:
 
 class Prior(NamedTuple):
     concentration: float
-    mean: Array  # (d,)
-    mean_precision: float
-    dof: float
-    scatter: Array  # (d, d), the inverse of the Wishart's scale
+    mean: Array  # (K, d)
+    mean_precision: Array  # (K,)
+    dof: Array  # (K,), the Wishart's degrees of freedom
+    scatter: Array  # (K, d, d), the inverse of the Wishart's scale
 
 
 class Posterior(NamedTuple):
     taken: Array  # the Beta distribution of each stick's share has parameters (taken, left)
     left: Array
-    mean: Array  # the rest are the prior's fields, with a leading axis K
+    mean: Array  # this and the rest are as in the prior
     mean_precision: Array
     dof: Array
     scatter: Array
@@ -123,13 +134,14 @@ def update_components(points: Array, responsibilities: Array, prior: Prior) -> P
     later_counts = np.append(counts_from_here_on[1:], 0)
 
     mean_precision = prior.mean_precision + counts
-    totals = prior.mean_precision * prior.mean + responsibilities.T @ points
+    prior_count = np.reshape(prior.mean_precision, (-1, 1))
+    totals = prior_count * prior.mean + responsibilities.T @ points
     mean = totals / mean_precision[:, None]
 
     residuals = points.T - mean[:, :, None]  # (K, d, n)
     scatter_of_points = (residuals * responsibilities.T[:, None]) @ residuals.swapaxes(1, 2)
     offset = mean - prior.mean
-    scatter_of_mean = prior.mean_precision * offset[:, :, None] * offset[:, None, :]
+    scatter_of_mean = (prior_count * offset)[:, :, None] * offset[:, None, :]
     return Posterior(
         taken=1 + counts,
         left=prior.concentration + later_counts,
@@ -173,8 +185,13 @@ def lower_bound(responsibilities: Array, q: Posterior, prior: Prior) -> float:
     gaussians = np.sum(log_normalizer(q) - log_normalizer(prior))
     used = responsibilities[responsibilities > 0]
     entropy = -np.sum(used * np.log(used))
-    n, d = len(responsibilities), len(prior.mean)
+    n, d = len(responsibilities), q.mean.shape[1]
     return float(sticks + gaussians + entropy - n * d * np.log(np.pi) / 2)
+
+
+def one_hot(owner: Array) -> Array:
+    """From each point's cluster, (n,), a column for each cluster that has any, heaviest first."""
+    return (owner[:, None] == heaviest_first(np.bincount(owner), 0)).astype(float)
 
 
 def seed_components(points: Array, n_components: int, rng: np.random.Generator) -> Array:
@@ -188,9 +205,12 @@ def seed_components(points: Array, n_components: int, rng: np.random.Generator) 
         nearest = np.minimum(squares, nearest)
         if np.all(nearest == 0):
             break
-        centre = rng.choice(len(points), p=nearest / nearest.sum())
-    one_hot = np.eye(owner.max() + 1)[owner]
-    return one_hot[:, heaviest_first(one_hot.sum(axis=0), 0)]
+        odds = nearest
+        if k % 2 == 1:  # split a populous cluster, or one wide cluster would take every centre
+            usual = np.bincount(owner, nearest)[owner] / np.bincount(owner)[owner]
+            odds = nearest / np.where(usual > 0, usual, 1)
+        centre = rng.choice(len(points), p=odds / odds.sum())
+    return one_hot(owner)
 
 
 class Fit(NamedTuple):
@@ -218,57 +238,70 @@ def heaviest_first(weights: Array, least: float) -> Array:
     return np.argsort(-weights)[: np.count_nonzero(weights > least)]
 
 
-def squared_lengths(rows: Array, covariance: Array) -> Array:
-    return np.sum(np.linalg.solve(np.linalg.cholesky(covariance), rows.T) ** 2, axis=0)
+def cluster_widths(residuals: Array, owner: Array) -> Array:
+    """The standard deviations, (K, d), to expect of each cluster. owner is each point's cluster.
+
+    They are the typical cluster's, unless the cluster's own are very different. So small clusters
+    borrow from the others, but one odd cluster cannot set the widths of the rest.
+    """
+    counts = np.bincount(owner)[:, None]
+    own = np.sqrt(np.eye(len(counts))[owner].T @ residuals**2 / np.maximum(1, counts - 1))
+    is_measured = counts[:, 0] >= min(MIN_MEASURED, counts.max())
+    typical = np.median(own[owner[is_measured[owner]]], axis=0)
+    varies = typical > 0
+    typical[~varies] = typical[varies].mean() if varies.any() else 1.0  # for a constant column
+    widest = np.where(is_measured[:, None] & (own > 0), own * WIDTH_RATIO, np.inf)
+    return np.clip(typical, own / WIDTH_RATIO, widest)
 
 
-def covariance_within(residuals: Array, responsibilities: Array) -> Array:
-    """The clusters' pooled covariance, at the harmonic mean of their sizes, to suit narrow ones."""
-    n, n_clusters = responsibilities.shape
-    pooled = residuals.T @ residuals / max(1, n - n_clusters)
-    variances = np.diag(pooled)
-    varies = variances > 0
-    borrowed = variances[varies].mean() if varies.any() else 1.0  # by a constant column
-    pooled += np.diag(FLAT_VARIANCE * np.where(varies, variances, borrowed))
-
-    counts = responsibilities.sum(axis=0)
-    squares = squared_lengths(residuals, pooled) @ responsibilities
-    is_measured = (counts >= MIN_MEASURED) & (squares > 0)
-    if not is_measured.any():
-        return pooled
-    weights = counts[is_measured]
-    sizes = squares[is_measured] / (weights - 1)
-    return pooled / np.average(sizes, weights=weights) / np.average(1 / sizes, weights=weights)
+def describe_clusters(points: Array, owner: Array) -> tuple[Array, Array]:
+    """Each cluster's mean, and a covariance with its widths and the correlations of them all."""
+    members = np.eye(owner.max() + 1)[owner]
+    means = members.T @ points / members.sum(axis=0)[:, None]
+    residuals = points - means[owner]
+    widths = cluster_widths(residuals, owner)
+    scaled = residuals / widths[owner]
+    scaled /= standardization(scaled)[1]
+    correlations = scaled.T @ scaled / len(points) + FLAT_VARIANCE * np.eye(points.shape[1])
+    return means, widths[:, :, None] * correlations * widths[:, None, :]
 
 
-def prior_for(points: Array, responsibilities: Array) -> Prior:
-    """A prior that expects clusters as wide as these, as far apart, and as alike in shape."""
-    means = responsibilities.T @ points / responsibilities.sum(axis=0)[:, None]
-    within = covariance_within(points - means[responsibilities.argmax(axis=1)], responsibilities)
-    mean = points.mean(axis=0)
-    mean_precision = 1 / max(1 / MEAN_PRECISION, squared_lengths(means - mean, within).max())
+def squared_gaps(means: Array, covariances: Array) -> Array:
+    """The squared distance from mean j to mean k, in component j's standard deviations, (K, K)."""
+    gaps = means[:, None] - means
+    return np.sum(gaps @ np.linalg.inv(covariances) * gaps, axis=2)
 
-    def bound(prior: Prior) -> float:
-        q = update_components(points, responsibilities, prior)
-        return lower_bound(responsibilities, q, prior)
 
-    dofs = len(mean) * np.array(STRENGTHS)
-    return max((Prior(CONCENTRATION, mean, mean_precision, k, k * within) for k in dofs), key=bound)
+def prior_for(points: Array, members: Array) -> Prior:
+    """A prior for each of the clusters that members, (n, K), lists one-hot and heaviest first."""
+    means, covariances = describe_clusters(points, members.argmax(axis=1))
+
+    # The vaguer the prior on its mean, the more a component costs. It need only reach the nearest
+    # heavier cluster, so a far cluster raises its own cost and no other's.
+    squares = squared_gaps(means, covariances)
+    to_heavier = np.array([0, *(squares[k, :k].min() for k in range(1, len(means)))])
+    mean_precision = 1 / (MIN_REACH**2 + GAP_REACH**2 * to_heavier)
+
+    def prior_with(strengths: Array) -> Prior:
+        dof = strengths * points.shape[1]
+        return Prior(CONCENTRATION, means, mean_precision, dof, dof[:, None, None] * covariances)
+
+    priors = [prior_with(np.full(len(means), strength)) for strength in STRENGTHS]
+    fits = [
+        log_normalizer(update_components(points, members, p)) - log_normalizer(p) for p in priors
+    ]
+    return prior_with(STRENGTHS[np.argmax(fits, axis=0)])
 
 
 def merge_nearest(fit: Fit) -> Array:
-    """Responsibilities in which the two closest components, by Ward's criterion, are one."""
-    on = heaviest_first(fit.responsibilities.sum(axis=0), MIN_POINTS)
-    shares = fit.responsibilities[:, on] + np.finfo(float).tiny  # so that every point has some
-    means = np.linalg.solve(np.linalg.cholesky(fit.prior.scatter), fit.q.mean[on].T).T
-    inverse_counts = 1 / shares.sum(axis=0)
-    costs = np.sum((means[:, None] - means) ** 2, axis=2)
-    costs /= inverse_counts[:, None] + inverse_counts
+    """Each point's likeliest component, one-hot, after the two closest have become one."""
+    counts = fit.responsibilities.sum(axis=0) + np.finfo(float).eps
+    owner = fit.responsibilities.argmax(axis=1)
+    squares = squared_gaps(fit.q.mean, fit.prior.scatter / fit.prior.dof[:, None, None])
+    costs = squares / (1 / counts[:, None] + 1 / counts)  # Ward's criterion
     np.fill_diagonal(costs, np.inf)
     kept, dropped = np.unravel_index(costs.argmin(), costs.shape)
-    heirs = np.where(np.arange(len(on)) == dropped, kept, np.arange(len(on)))
-    merged = (shares / shares.sum(axis=1, keepdims=True)) @ np.eye(len(on))[heirs]
-    return merged[:, heaviest_first(merged.sum(axis=0), 0)]
+    return one_hot(np.where(owner == dropped, kept, owner))
 
 
 def best_fit(points: Array, responsibilities: Array, max_iterations: int) -> Fit:
@@ -303,8 +336,9 @@ def first_clusters(points: Array, max_components: int, rng: np.random.Generator)
     for j in range(d if n_components > 1 else 0):
         column = points[:, [j]]
         start = seed_components(column, min(n_components, COLUMN_COMPONENTS), rng)
-        prior = best_fit(column, start, COLUMN_ITERATIONS).prior
-        widths[j] = np.sqrt(prior.scatter[0, 0] / prior.dof)
+        fit = best_fit(column, start, COLUMN_ITERATIONS)
+        variances = fit.prior.scatter[:, 0, 0] / fit.prior.dof
+        widths[j] = np.sqrt(np.median(variances[fit.responsibilities.argmax(axis=1)]))
     return seed_components(points / widths, n_components, rng)
 
 
@@ -331,7 +365,8 @@ def fit_mixture(
         require(span == 0 or MIN_SPAN <= span <= MAX_SPAN, f"{problem}: rescale it to other units")
 
     rng = np.random.default_rng(rng)
-    origin = points[0]  # sums of large values, such as timestamps, would lose their differences
+    # Sums of large values, such as timestamps, would lose their differences.
+    origin = np.median(points, axis=0)
     x = dequantize(points - origin, rng)
     start = first_clusters(x, max_components, rng)
     _, q, responsibilities, bounds = best_fit(x, start, max_iterations)

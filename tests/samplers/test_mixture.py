@@ -134,14 +134,39 @@ def test_bad_input_is_refused(points, options, message):
         fit_mixture(points, **options)
 
 
-@pytest.mark.parametrize("copies, far", [(1, 1e4), (1, 1e9), (10, -9999)])
-def test_far_rows_get_a_component_and_leave_the_others_as_they_were(copies, far):
-    far_rows = np.c_[np.linspace(0, 1, copies), np.full(copies, far)]
-    fitted, expected = fit_mixture(np.r_[far_rows, BLOBS]), fit_mixture(BLOBS)
-    assert fitted.weights[2:] == pytest.approx([copies / (len(BLOBS) + copies)])
-    np.testing.assert_allclose(fitted.means[:2], expected.means, atol=0.01)
-    # The standard error of a variance from 300 points is 0.08.
-    np.testing.assert_allclose(fitted.covariances[:2], expected.covariances, atol=0.03)
+NOISE = np.random.default_rng(1).normal(size=(300, 2))
+FAR_ROWS = {
+    "one at 1e4": np.array([[0, 1e4]]),
+    "one at 1e9": np.array([[0, 1e9]]),
+    "one at 1e20 in both columns": np.array([[1e20, 1e20]]),
+    "ten of -9999": np.c_[NOISE[:10, 0], np.full(10, -9999)],
+    "a wide cluster": 1e6 + 1e3 * NOISE[:40],
+    "a long cluster": 1e6 + [1, 1e3] * NOISE[:60],
+    "a narrow cluster that holds most rows": 1e4 + 1e-4 * NOISE,
+}
+
+
+@pytest.mark.parametrize("name", FAR_ROWS)
+def test_far_rows_leave_each_other_cluster_its_own_mean_and_width(name):
+    centres = 10 * np.array(list(np.ndindex(3, 2)))
+    clusters = centres[:, None] + np.random.default_rng(0).normal(size=(6, 40, 2))
+    points = np.concatenate([FAR_ROWS[name], *clusters])
+    fitted = fit_mixture(points)
+    found = np.linalg.norm(fitted.means - centres[:, None], axis=2).argmin(axis=1)
+    np.testing.assert_allclose(fitted.weights[found], 40 / len(points), rtol=0.01)
+    np.testing.assert_allclose(fitted.means[found], clusters.mean(axis=1), atol=0.01)
+    widths = np.sqrt(np.diagonal(fitted.covariances[found], axis1=1, axis2=2))
+    np.testing.assert_allclose(widths, clusters.std(axis=1), rtol=0.15)
+    assert fitted.log_density(FAR_ROWS[name]).min() > -30
+
+
+def test_two_clusters_stay_apart_at_a_far_dose():
+    doses = np.repeat([0, 5, 10, 500], 50)
+    responses = NOISE[:200, 0] + np.resize([0, 20], 200)
+    fitted = fit_mixture(np.c_[doses, responses])
+    is_far = fitted.means[:, 0] > 250
+    np.testing.assert_allclose(fitted.weights[is_far], [1 / 8, 1 / 8], rtol=0.01)
+    np.testing.assert_allclose(np.sort(fitted.means[is_far, 1]), [0, 20], atol=0.8)
 
 
 @pytest.mark.parametrize("unit", [1e-140, 1e140])
