@@ -14,13 +14,13 @@ Noise is an argument, so the bounds and the Gibbs chain are pure functions that 
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
 from itertools import pairwise
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import autograd.numpy as np
 from autograd import value_and_grad
@@ -72,6 +72,9 @@ Array = NDArray[Any]
 Network = list[Array]  # [w0, b0, w1, b1, ...], each w shaped (in, out)
 Params = dict[str, Network]  # q_y, q_z, p_x, p_y and, in SSLAPD, p_y_log_var
 Terms = dict[str, Array]  # arrays by name
+Seed: TypeAlias = np.random.Generator | int
+Rows = tuple[Array, Array, Array]  # x_labeled, y_labeled, x_unlabeled
+Scaling = tuple[Array, Array]  # each column's shift and scale
 Objective = Callable[..., dict[str, Any]]  # one of your own, as `train` describes
 
 
@@ -440,6 +443,10 @@ def gibbs_predict(params: Params, x: Array, w_y: Network, noise: Array, uniforms
 
 # ======== Part 2. Training. The paper says little of this; docs/paper.md has our reasons. ========
 
+Loss = Callable[[Params, int], Any]  # of the parameters, at a step
+Callback = Callable[["Model", float], object] | None
+Record = Callable[[dict[str, Any]], object] | None
+
 START_Z_LOG_VAR = -3.0  # q(z|x,y) starts narrow
 START_WEIGHT_LOG_VAR = -6.0  # and q(W_y) narrower
 START_KL_Z_WEIGHT = 0.5  # a warm-up raises the weight on the KL of z from this to 1
@@ -525,30 +532,47 @@ def minimize(
         yield params, state, float(value)
 
 
+def option(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"meaning": meaning})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The options of `train`, which describes them, and their defaults."""
+    """The options of `train`. Where the default is None, `train` chooses."""
 
-    bayesian: bool = True
-    n_classes: int | None = None
-    n_latent: int = 5
-    hidden: Sequence[int] = (128, 128)
-    likelihood: str = "gaussian"
-    kl: str = "analytic"
-    min_variance: float = 0.01
-    labeled_weight: float | None = None
-    alpha: float | None = None
-    objective: Objective | None = None
-    warmup: float | None = None
-    steps: int = 2000
-    learning_rate: float = 0.003
-    batch_size: int = 100
-    n_samples: int = 1
+    bayesian: bool = option(True, "True is SSLAPD, and False is SSLPE.")
+    n_classes: int | None = option(None, "K. By default, the highest label plus 1.")
+    n_latent: int = option(5, "Z, the number of latent dimensions.")
+    hidden: Sequence[int] = option((128, 128), "The widths of every network's hidden layers.")
+    likelihood: str = option("gaussian", 'It standardises x. "bernoulli" takes x in [0, 1].')
+    kl: str = option("analytic", 'The KL of z, by Eq. 6. "sampled" is Eq. 7.')
+    min_variance: float = option(0.01, "Added to the decoder's variance. The paper has 0.")
+    labeled_weight: float | None = option(None, "How often a labeled row counts. The paper has 1.")
+    alpha: float | None = option(None, "The weight on log q(y|x). The paper has 0.1 * n_labeled.")
+    objective: Objective | None = option(None, "Your own, in place of the paper's.")
+    warmup: float | None = option(None, "The share of the steps in which the KL of z warms up.")
+    steps: int = option(2000, "Adam's steps, counting any that `resume` has taken.")
+    learning_rate: float = option(0.003, "Adam's first rate, which falls linearly to 0.")
+    batch_size: int = option(100, "The most labeled rows, and the most unlabeled ones, in a step.")
+    n_samples: int = option(1, "L, the draws of z for each row.")
+
+    def __post_init__(self) -> None:
+        check_recipe(self)
+
+
+class Likelihood(NamedTuple):
+    """What training needs to know of a form of p(x|z)."""
+
+    n_outputs: int  # of the decoder, for each column of x
+    bounds: tuple[float, float] | None  # of x. Without bounds, x is standardised
+
+
+LIKELIHOODS = {"gaussian": Likelihood(2, None), "bernoulli": Likelihood(1, (0, 1))}
 
 
 @dataclass(frozen=True)
 class Model:
-    """Networks that see (x - shift) / scale. adam, seed and recipe let training resume."""
+    """Networks, and the scaling of their input. adam, seed and recipe let training resume."""
 
     params: Params
     settings: Settings
@@ -556,13 +580,11 @@ class Model:
     scale: Array
     adam: AdamState | None = None
     seed: int = 0
-    recipe: Recipe = Recipe()
-    strays: Sequence[Stray] = ()  # values, such as -9999, that training took for missing
+    recipe: Recipe = field(default_factory=Recipe)
 
-
-def scaled_rows(model: Model, x: Array) -> Array:
-    """x, in its own units, as the networks see it."""
-    return (fill_strays(x, model.strays) - model.shift) / model.scale
+    def scaled(self, x: Array) -> Array:
+        """x, given in its own units, as the networks see it."""
+        return (x - self.shift) / self.scale
 
 
 def init_mlp(sizes: Sequence[int], rng: np.random.Generator) -> Network:
@@ -586,7 +608,8 @@ def init_params(
 ) -> Params:
     """Fresh networks, for SSLAPD or, with bayesian=False, for SSLPE."""
     n_features, n_classes, n_latent = int(n_features), int(n_classes), int(n_latent)
-    n_decoded = 2 * n_features if likelihood == "gaussian" else n_features
+    check_networks(hidden, n_features, n_classes, n_latent, n_rows=1)
+    n_decoded = LIKELIHOODS[likelihood].n_outputs * n_features
     params = {
         "q_y": init_mlp([n_features, *hidden, n_classes], rng),
         "q_z": init_mlp([n_features + n_classes, *hidden, 2 * n_latent], rng),
@@ -599,7 +622,7 @@ def init_params(
     return params
 
 
-def standardization(x: Array) -> tuple[Array, Array]:
+def standardization(x: Array) -> Scaling:
     """Each column's mean and standard deviation. A constant column is standardised to 0."""
     offsets = x - x[0]  # a sum of large values, such as timestamps, would lose their differences
     spread = np.ptp(x, axis=0)
@@ -610,61 +633,65 @@ def standardization(x: Array) -> tuple[Array, Array]:
     return x[0] + np.mean(offsets, axis=0), np.where(is_constant, scale_of_constant, std)
 
 
-def init_model(
-    x_labeled: ArrayLike,
-    y_labeled: ArrayLike,
-    x_unlabeled: ArrayLike | None = None,
-    *,
-    rng: np.random.Generator | int = 0,
-    resume: Model | None = None,
-    **options: Any,
-) -> Model:
-    """The model that `train`, given the same arguments, starts from."""
-    recipe = replace(resume.recipe if resume else Recipe(), **options)
-    x_l, y_l, x_u, n_classes = as_data(x_labeled, y_labeled, x_unlabeled, recipe.n_classes)
-    n_features = x_l.shape[1]
-    check_recipe(recipe, n_features, n_classes)
-    strays = check_rows(recipe.likelihood, x_labeled=x_l, x_unlabeled=x_u)
-    x_l, y_l, x_u = without_strays(x_l, y_l, x_u, strays)
-
-    if recipe.likelihood == "gaussian":
-        shift, scale = standardization(np.concatenate([x_l, x_u]))
-    else:
-        shift, scale = np.zeros(n_features), np.ones(n_features)
-
-    seed = int(np.random.default_rng(rng).integers(2**63))
-    params = init_params(
-        n_features,
-        n_classes,
-        np.random.default_rng([seed, 0]),
-        n_latent=recipe.n_latent,
-        hidden=recipe.hidden,
-        likelihood=recipe.likelihood,
-        bayesian=recipe.bayesian,
-    )
-    settings = choose_settings(recipe, len(x_l), len(x_u))
-    model = Model(params, settings, shift, scale, seed=seed, recipe=recipe, strays=strays)
-    return as_resumed(resume, model) if resume else model
+def choose_scaling(x: Array, standardize: bool) -> Scaling:
+    return standardization(x) if standardize else (np.zeros(x.shape[1]), np.ones(x.shape[1]))
 
 
-def choose_settings(recipe: Recipe, n_labeled: int, n_unlabeled: int) -> Settings:
-    """The objective's settings. Weights that the recipe leaves open follow the numbers of rows."""
+def build_model(recipe: Recipe, rows: Rows, scaling: Scaling, params: Params, seed: int) -> Model:
+    """Every trainer's model. Weights that the recipe leaves open follow the numbers of rows."""
+    n_labeled, _, n_unlabeled = map(len, rows)
     label_mass = max(n_unlabeled / UNLABELED_ROWS_PER_LABEL_MASS, MIN_LABEL_MASS, n_labeled)
-    labeled_weight, alpha = recipe.labeled_weight, recipe.alpha
-    if labeled_weight is None:
-        labeled_weight = label_mass / n_labeled
-    if alpha is None:
-        alpha = ALPHA_PER_LABEL_MASS * label_mass
-    check_numbers(0, labeled_weight=labeled_weight, alpha=alpha, min_variance=recipe.min_variance)
-    return Settings(
+    weight, alpha = recipe.labeled_weight, recipe.alpha
+    settings = Settings(
         n_labeled=n_labeled,
         n_unlabeled=n_unlabeled,
-        alpha=alpha,
-        labeled_weight=labeled_weight,
+        alpha=ALPHA_PER_LABEL_MASS * label_mass if alpha is None else alpha,
+        labeled_weight=label_mass / n_labeled if weight is None else weight,
         likelihood=recipe.likelihood,
         kl=recipe.kl,
         min_variance=recipe.min_variance,
     )
+    return Model(params, settings, *scaling, seed=seed, recipe=recipe)
+
+
+def fresh_model(recipe: Recipe, rows: Rows, scaling: Scaling, n_classes: int, rng: Seed) -> Model:
+    """The paper's four networks, untrained. One seed sets their weights, and every batch."""
+    seed = int(np.random.default_rng(rng).integers(2**63))
+    n_features, weights_rng = rows[0].shape[1], np.random.default_rng([seed, 0])
+    form = {name: vars(recipe)[name] for name in ("n_latent", "hidden", "likelihood", "bayesian")}
+    params = init_params(n_features, n_classes, weights_rng, **form)
+    return build_model(recipe, rows, scaling, params, seed)
+
+
+def prepare(
+    x_labeled: ArrayLike,
+    y_labeled: ArrayLike,
+    x_unlabeled: ArrayLike | None = None,
+    *,
+    rng: Seed = 0,
+    resume: Model | None = None,
+    **options: Any,
+) -> tuple[Model, Rows]:
+    """From `train`'s arguments, the model to start from, and the rows as its networks see them."""
+    check_option_names(options)
+    recipe = replace(resume.recipe if resume else Recipe(), **options)
+    x_l, y_l, n_classes = as_labeled(x_labeled, y_labeled, recipe.n_classes)
+    x_u = as_rows("x_unlabeled", [] if x_unlabeled is None else x_unlabeled, x_l.shape[1])
+    check_values(recipe.likelihood, x_labeled=x_l, x_unlabeled=x_u)
+
+    standardize = LIKELIHOODS[recipe.likelihood].bounds is None
+    shift, scale = choose_scaling(np.concatenate([x_l, x_u]), standardize)
+    if resume:
+        check_like("resume's columns", [resume.shift], [shift])
+        shift, scale = resume.shift, resume.scale
+    rows = (x_l - shift) / scale, y_l, (x_u - shift) / scale
+    model = fresh_model(recipe, rows, (shift, scale), n_classes, rng)
+    return (as_resumed(resume, model) if resume else model), rows
+
+
+def init_model(*rows: Any, **options: Any) -> Model:
+    """The model that `train`, given the same arguments, starts from."""
+    return prepare(*rows, **options)[0]
 
 
 def warmup_weight(step: int, recipe: Recipe) -> float:
@@ -688,23 +715,9 @@ def untraced(value: Any) -> Any:
     return getval(value)
 
 
-def training_rows(
-    model: Model, x_labeled: ArrayLike, y_labeled: ArrayLike, x_unlabeled: ArrayLike | None
-) -> tuple[Array, Array, Array]:
-    """The data as the networks see it."""
-    x_l, y_l, x_u, _ = as_data(x_labeled, y_labeled, x_unlabeled, count_classes(model.params))
-    x_l, y_l, x_u = without_strays(x_l, y_l, x_u, model.strays)
-    return scaled_rows(model, x_l), y_l, scaled_rows(model, x_u)
-
-
-def batch_loss(
-    model: Model,
-    x_l: Array,
-    y_l: Array,
-    x_u: Array,
-    record: Callable[[dict[str, Any]], object] | None = None,
-) -> Callable[[Params, int], Any]:
+def batch_loss(model: Model, x_l: Array, y_l: Array, x_u: Array, record: Record = None) -> Loss:
     """loss(params, step): minus the objective, on that step's own random batches and noise."""
+    check_step_size(model)
     recipe = model.recipe
 
     def loss(params: Params, step: int) -> Any:
@@ -726,11 +739,7 @@ def batch_loss(
     return loss
 
 
-def descend(
-    model: Model,
-    loss: Callable[[Params, int], Any],
-    callback: Callable[[Model, float], object] | None = None,
-) -> Model:
+def descend(model: Model, loss: Loss, callback: Callback = None) -> Model:
     """Take the steps that the model's recipe has left."""
     steps, learning_rate = model.recipe.steps, model.recipe.learning_rate
     run = minimize(loss, model.params, steps=steps, learning_rate=learning_rate, state=model.adam)
@@ -746,10 +755,10 @@ def train(
     y_labeled: ArrayLike,
     x_unlabeled: ArrayLike | None = None,
     *,
-    rng: np.random.Generator | int = 0,
+    rng: Seed = 0,
     resume: Model | None = None,
-    callback: Callable[[Model, float], object] | None = None,
-    record: Callable[[dict[str, Any]], object] | None = None,
+    callback: Callback = None,
+    record: Record = None,
     **options: Any,
 ) -> Model:
     """Fit the paper's model with Adam.
@@ -763,29 +772,19 @@ def train(
     callback        Called after each step, with the model and the step's loss.
     record          Called at each step, with every term that `objective` returned for its batch.
 
-    The options, whose defaults are in Recipe:
-    bayesian        True is SSLAPD, and False is SSLPE.
-    n_classes       K. By default, the highest label plus 1.
-    n_latent        Z.
-    hidden          The widths of every network's hidden layers.
-    likelihood      "gaussian", which standardises x, or "bernoulli", for x in [0, 1].
-    kl              The KL of z: "analytic" (Eq. 6) or "sampled" (Eq. 7).
-    min_variance    Added to the decoder's variance. The paper has 0.
-    labeled_weight  How many times a labeled row counts. The paper has 1; see MIN_LABEL_MASS.
-    alpha           Eq. 9's weight on log q(y|x). The paper has 0.1 * n_labeled.
-    objective       Your own, to maximise: f(params, data, noise, settings, rng, progress). It
-                    returns a dict as the paper's `objective` does. rng is for any further noise,
-                    and progress runs from 0 to 1.
-    warmup          The fraction of the steps over which the KL of z warms up. The paper has 0.
-    steps           Adam's steps, counting any that `resume` has taken.
-    learning_rate   Adam's first rate, which falls linearly to 0.
-    batch_size      The most labeled rows, and the most unlabeled rows, in a step.
-    n_samples       L, the draws of z for each row.
+    An objective of your own is f(params, data, noise, settings, rng, progress), and returns a dict
+    as the paper's `objective` does. rng is for any further noise, and progress runs from 0 to 1.
+
+    The options, with their defaults:
     """
-    model = init_model(x_labeled, y_labeled, x_unlabeled, rng=rng, resume=resume, **options)
-    check_step_size(model)
-    x_l, y_l, x_u = training_rows(model, x_labeled, y_labeled, x_unlabeled)
-    return descend(model, batch_loss(model, x_l, y_l, x_u, record), callback)
+    model, rows = prepare(x_labeled, y_labeled, x_unlabeled, rng=rng, resume=resume, **options)
+    return descend(model, batch_loss(model, *rows, record), callback)
+
+
+train.__doc__ = (train.__doc__ or "") + "\n    ".join(  # so that help(train) lists them
+    f"{f'{entry.name}={entry.default!r}':<23}{entry.metadata['meaning']}"
+    for entry in fields(Recipe)
+)
 
 
 def train_dnn(
@@ -797,28 +796,22 @@ def train_dnn(
     standardize: bool = True,
     steps: int = 200,
     learning_rate: float = 0.01,
-    rng: np.random.Generator | int = 0,
+    rng: Seed = 0,
 ) -> Model:
     """The paper's baseline: a network like q(y|x), fitted to the labeled rows alone."""
     x, y, n_classes = as_labeled(x_labeled, y_labeled, n_classes)
-    n_features = x.shape[1]
-    check_schedule(steps, learning_rate)
-    check_size(hidden, len(x), n_features + n_classes)
-    strays = check_rows("gaussian", x_labeled=x)
-    x, y, _ = without_strays(x, y, x[:0], strays)
-    if standardize:
-        shift, scale = standardization(x)
-    else:
-        shift, scale = np.zeros(n_features), np.ones(n_features)
+    recipe = Recipe(bayesian=False, hidden=hidden, steps=steps, learning_rate=learning_rate)
+    recipe = replace(recipe, n_classes=n_classes, batch_size=len(x), labeled_weight=0, alpha=1)
+    check_size(hidden, len(x), x.shape[1] + n_classes)
+    check_values("gaussian", x_labeled=x)
+    shift, scale = choose_scaling(x, standardize)
     x, y_one_hot = (x - shift) / scale, np.eye(n_classes)[y]
 
     def cross_entropy(params: Params, step: int) -> Any:
         return -np.sum(y_one_hot * log_softmax(mlp(params["q_y"], x))) / len(x)
 
-    start = {"q_y": init_mlp([n_features, *hidden, n_classes], np.random.default_rng(rng))}
-    settings = Settings(n_labeled=len(x), n_unlabeled=0, alpha=1.0)
-    recipe = Recipe(bayesian=False, hidden=hidden, steps=steps, learning_rate=learning_rate)
-    model = Model(start, settings, shift, scale, recipe=recipe, strays=strays)
+    params = {"q_y": init_mlp([x.shape[1], *hidden, n_classes], np.random.default_rng(rng))}
+    model = build_model(recipe, (x, y, x[:0]), (shift, scale), params, seed=0)
     return descend(model, cross_entropy)
 
 
@@ -856,12 +849,7 @@ def gibbs_average(params: Params, x: Array, chains: int, steps: int, seed: int) 
 
 
 def predict_proba(
-    model: Model,
-    x: ArrayLike,
-    rng: np.random.Generator | int = 0,
-    *,
-    chains: int = 10,
-    gibbs_steps: int = 10,
+    model: Model, x: ArrayLike, rng: Seed = 0, *, chains: int = 10, gibbs_steps: int = 10
 ) -> Array:
     """Class probabilities, (B, K), for x in its own units: Eq. 20, or the DNN's softmax."""
     x = as_rows("x", x, len(model.shift))
@@ -870,7 +858,7 @@ def predict_proba(
     probs = np.empty((len(x), count_classes(model.params)))
     with np.errstate(all="ignore"):  # an overflow is reported below, with its row
         for block in blocks(len(x)):
-            scaled = scaled_rows(model, x[block])
+            scaled = model.scaled(x[block])
             if has_label_network(model.params):
                 probs[block] = gibbs_average(model.params, scaled, chains, gibbs_steps, seed)
             else:
@@ -883,13 +871,20 @@ class Uncertainty(NamedTuple):
     """Entropies in nats, each (B,). total = model + data."""
 
     total: Array
-    model: Array  # the draws of W_y disagree, and more labels could settle it. BALD's score
+    model: Array  # the draws of W_y, or the runs, disagree. This is BALD's score
     data: Array  # what each draw is unsure of by itself, noise in z included
 
 
 def entropy(probs: Array) -> Array:
     """Of each row, in nats. A class of probability 0 adds nothing."""
     return class_entropy(probs, np.log(np.where(probs > 0, probs, 1.0)))
+
+
+def split_entropy(prediction: Array, entropies: Array) -> Uncertainty:
+    """For a prediction, (B, K), that averages several others, given their entropies, (n, B)."""
+    total = entropy(prediction)
+    data = np.minimum(np.mean(entropies, axis=0), total)  # only rounding could put it higher
+    return Uncertainty(total=total, model=total - data, data=data)
 
 
 def with_fixed_weights(model: Model, rng: np.random.Generator) -> Iterator[Model]:
@@ -902,21 +897,24 @@ def with_fixed_weights(model: Model, rng: np.random.Generator) -> Iterator[Model
         yield replace(model, params=networks | {"p_y": sample_weights(model.params, (), rng)})
 
 
-def uncertainty(model: Model, x: ArrayLike, rng: np.random.Generator | int = 0) -> Uncertainty:
+def uncertainty(model: Model | Sequence[Model], x: ArrayLike, rng: Seed = 0) -> Uncertainty:
     """Split the entropy of Eq. 20's prediction, by running it under each of several draws of W_y.
 
-    They all get the same noise in z, so that they differ through W_y alone.
+    They all get the same noise in z, so that they differ through their weights alone. Given a
+    list of models from separate runs, it counts their disagreement as `model` too.
     """
     rng = np.random.default_rng(rng)
     z_rng = deepcopy(rng)  # a copy of a generator repeats its noise
-    draws = with_fixed_weights(model, rng)
-    probs = np.stack([predict_proba(draw, x, deepcopy(z_rng)) for draw in draws])  # (draws, B, K)
-    total = entropy(np.mean(probs, axis=0))
-    data = np.minimum(np.mean(entropy(probs), axis=0), total)  # only rounding could put it higher
-    return Uncertainty(total=total, model=total - data, data=data)
+    predictions, entropies = [], []
+    for run in as_models(model):
+        draws = with_fixed_weights(run, rng)
+        probs = np.stack([predict_proba(draw, x, deepcopy(z_rng)) for draw in draws])
+        predictions.append(np.mean(probs, axis=0))
+        entropies.append(np.mean(entropy(probs), axis=0))
+    return split_entropy(np.mean(predictions, axis=0), np.array(entropies))
 
 
-def sample(model: Model, n: int, rng: np.random.Generator | int) -> tuple[Array, Array]:
+def sample(model: Model, n: int, rng: Seed) -> tuple[Array, Array]:
     """n generated rows in the data's units, and their classes under one draw of W_y."""
     check_numbers(1, Integral, n=n)
     require(has_label_network(model.params), "model must be SSLPE or SSLAPD to generate rows")
@@ -935,7 +933,7 @@ SIX_X = np.array([[-0.95, 0.05], [0.04, 1], [0.98, 0.05], [0.04, 0.4], [0.98, -0
 SIX_Y = np.array([0, 0, 0, 1, 1, 1])
 
 
-def two_moons(n: int, rng: np.random.Generator | int, *, noise: float = 0.1) -> tuple[Array, Array]:
+def two_moons(n: int, rng: Seed, *, noise: float = 0.1) -> tuple[Array, Array]:
     """n points, (n, 2), on (cos t, sin t) in class 0 and (1 - cos t, 0.5 - sin t) in class 1."""
     check_numbers(1, Integral, n=n)
     check_numbers(0, noise=noise)
@@ -979,16 +977,30 @@ def as_counts(**values: Any) -> list[int]:
     return [int(value) for value in values.values()]
 
 
-def check_settings(settings: Settings) -> None:
-    require(settings.likelihood in ("gaussian", "bernoulli"), "likelihood is gaussian or bernoulli")
-    require(settings.kl in ("analytic", "sampled"), "kl must be analytic or sampled")
+def check_settings(chosen: Settings | Recipe) -> None:
+    require(chosen.likelihood in LIKELIHOODS, f"likelihood is {' or '.join(LIKELIHOODS)}")
+    require(chosen.kl in ("analytic", "sampled"), "kl must be analytic or sampled")
 
 
-def check_schedule(steps: int, learning_rate: float, warmup: float = 0.0) -> None:
+def check_schedule(steps: int, learning_rate: float) -> None:
     check_numbers(1, Integral, steps=steps)
     check_numbers(MIN_LEARNING_RATE, learning_rate=learning_rate)
-    check_numbers(0, warmup=warmup)
-    require(warmup <= 1, f"warmup is a fraction of the steps, at most 1, not {warmup}")
+
+
+def check_option_names(options: dict[str, Any], *others: str) -> None:
+    known = [*vars(Recipe()), "rng", "resume", "callback", "record", *others]
+    for name in options.keys() - known:
+        (nearest,) = get_close_matches(name, known, n=1, cutoff=0)
+        raise TypeError(f"no option is named {name}; the nearest is {nearest}. See help(train)")
+
+
+def check_recipe(recipe: Recipe) -> None:
+    check_settings(recipe)
+    check_schedule(recipe.steps, recipe.learning_rate)
+    as_counts(n_latent=recipe.n_latent, batch_size=recipe.batch_size, n_samples=recipe.n_samples)
+    check_numbers(0, labeled_weight=recipe.labeled_weight or 0, alpha=recipe.alpha or 0)
+    check_numbers(0, min_variance=recipe.min_variance, warmup=recipe.warmup or 0)
+    require((recipe.warmup or 0) <= 1, f"warmup is a share of the steps, not {recipe.warmup}")
 
 
 def check_size(hidden: Sequence[int], n_rows: int, n_other_units: int) -> None:
@@ -1010,19 +1022,11 @@ def check_networks(
     check_size(hidden, n_rows, n_input_and_output_units)
 
 
-def check_recipe(recipe: Recipe, n_features: int, n_classes: int) -> None:
-    warmup = 0.0 if recipe.warmup is None else recipe.warmup
-    check_schedule(recipe.steps, recipe.learning_rate, warmup)
-    check_numbers(1, Integral, batch_size=recipe.batch_size, n_samples=recipe.n_samples)
-    check_networks(recipe.hidden, n_features, n_classes, recipe.n_latent, n_rows=1)
-
-
 def check_step_size(model: Model) -> None:
-    recipe, settings, n_classes = model.recipe, model.settings, count_classes(model.params)
-    batch_size, n_samples = int(recipe.batch_size), int(recipe.n_samples)
-    n_labeled = min(batch_size, settings.n_labeled)
-    n_unlabeled = min(batch_size, settings.n_unlabeled)
-    n_rows = n_samples * (n_labeled + n_classes * n_unlabeled)
+    recipe, n_classes = model.recipe, count_classes(model.params)
+    n_labeled = min(int(recipe.batch_size), model.settings.n_labeled)
+    n_unlabeled = min(int(recipe.batch_size), model.settings.n_unlabeled)
+    n_rows = int(recipe.n_samples) * (n_labeled + n_classes * n_unlabeled)
     check_networks(recipe.hidden, len(model.shift), n_classes, recipe.n_latent, n_rows=n_rows)
 
 
@@ -1046,7 +1050,7 @@ def check_like(name: str, arrays: Sequence[Array], like: Sequence[Array]) -> Non
 def check_bound(outputs: Terms, x: Array, y_one_hot: Array) -> None:
     """Refuse what would broadcast in labeled_elbo, and so give a wrong number in silence."""
     z, mean, logits = outputs["z"], outputs["q_z_mean"], outputs["p_y_logits"]
-    decoded = outputs["p_x_logits"] if "p_x_logits" in outputs else outputs["p_x_mean"]
+    decoded = next(a for name, a in outputs.items() if name.startswith("p_x_"))
     require(z.ndim == mean.ndim + 1, "z and its noise need a first axis for the L samples")
     require(np.shape(x)[-1] == decoded.shape[-1], f"x must have {decoded.shape[-1]} columns")
     is_one_hot = np.shape(y_one_hot)[-1] == logits.shape[-1]
@@ -1147,139 +1151,70 @@ def as_labeled(x: ArrayLike, y: ArrayLike, n_classes: int | None) -> tuple[Array
     return rows, labels.astype(int), int(n_classes)
 
 
-def as_data(
-    x_labeled: ArrayLike, y_labeled: ArrayLike, x_unlabeled: ArrayLike | None, n_classes: int | None
-) -> tuple[Array, Array, Array, int]:
-    """The labeled rows, their classes, the unlabeled rows, and K."""
-    x_l, y_l, n_classes = as_labeled(x_labeled, y_labeled, n_classes)
-    x_u = as_rows("x_unlabeled", [] if x_unlabeled is None else x_unlabeled, x_l.shape[1])
-    return x_l, y_l, x_u, n_classes
-
-
-def check_rows(likelihood: str, **tables: Array) -> list[Stray]:
-    """Refuse rows that the likelihood cannot hold. Return their stray values, and name those."""
-    if likelihood == "bernoulli":
-        for name, x in tables.items():
-            refuse_rows((x < 0) | (x > 1), f"{name} must lie in [0, 1] to be bernoulli")
-        return []
-    strays = find_strays(np.concatenate(list(tables.values())))
-    for name, x in tables.items():
-        warn_of_strays(name, x, strays)
-    return strays
+def as_models(model: Model | Sequence[Model]) -> list[Model]:
+    models = [model] if isinstance(model, Model) else list(model)
+    sizes = {(len(run.shift), count_classes(run.params)) for run in models}
+    require(len(sizes) == 1, "model must be one or more models with the same columns and classes")
+    return models
 
 
 def as_resumed(resume: Model, fresh: Model) -> Model:
-    """`fresh`, with the parameters, scaling and seed of `resume`, and Adam standing there."""
+    """`fresh`, with the parameters and seed of `resume`, and Adam standing there."""
     require(resume.params.keys() == fresh.params.keys(), "resume has other networks")
     for name, net in fresh.params.items():
         check_like(f"resume's {name}", resume.params[name], net)
     params = {name: resume.params[name] for name in fresh.params}
-    adam = resume.adam or AdamState(as_vector(params))
+    adam = (resume.adam or AdamState(np.zeros(0)))._replace(position=as_vector(params))
     require(adam.step < fresh.recipe.steps, "resume has no steps left: raise steps")
-    return replace(
-        fresh,
-        params=params,
-        shift=resume.shift,
-        scale=resume.scale,
-        adam=adam._replace(position=as_vector(params)),
-        seed=resume.seed,
-        strays=list(dict.fromkeys([*resume.strays, *fresh.strays])),
-    )
+    return replace(fresh, params=params, adam=adam, seed=resume.seed)
 
 
-# ---- Stray values. One -9999, typed for "missing", would set its column's scale alone. ----
+# ---- Values that cannot be used as they are. They are refused, and never dropped or changed. ----
 
-STRAY_WIDTHS = 10  # a stray lies this many times the range of the usual values outside that range
-MAX_STRAYS = 5  # different values in a column. More are a long tail or a rare class, and are real
-MIN_USUAL_ROWS = 10  # besides those of the commonest value. Fewer can lie close together by chance
-COMMON_ZEROS = 0.1  # zeros in more than this share of a column are real, however far the rest
-
-
-class Stray(NamedTuple):
-    column: int
-    value: float
-    fill: float  # the mean of the column's usual values
+NINES = [float("9" * n + end) for n in range(2, 13) for end in (".0", ".9", ".99")]  # 99, 99.9, ...
+MARKER_RANGES = 3  # a marker for "missing" lies this many times the others' range outside it
+LONE_RANGES = 10  # and a lone value this many times,
+LONE_SHARE = 0.01  # in one row, or in under this share of them,
+MIN_VALUES = 10  # where at least this many different values set the range
 
 
-def are_strays(values: Array, usual: Array) -> bool:
-    """Whether all lie far from the usual ones. Fractions that lie together are a rare class."""
-    far = STRAY_WIDTHS * np.ptp(usual)
-    gaps = np.maximum(usual.min() - values, values - usual.max())
-    are_a_class = 0 < np.ptp(values) < far and np.all(values % 1 != 0)
-    return bool(np.all(gaps > far)) and not are_a_class
+@np.errstate(over="ignore")
+def are_nines(values: Array) -> Array:
+    return np.isin(np.round(np.abs(values), 2), NINES)  # float32 holds 999.9 as 999.90002
 
 
-def stray_values(column: Array) -> Array:
-    """The few values that lie far from all the others, however many rows hold them."""
-    if len(column) <= MIN_USUAL_ROWS:
-        return column[:0]
+@np.errstate(over="ignore")
+def lies_far(value: float, others: Array, n_ranges: float) -> bool:
+    gap = max(others.min() - value, value - others.max())
+    return gap > n_ranges * np.ptp(others)
+
+
+def unusable_values(column: Array) -> Iterator[tuple[float, str]]:
+    """Each value that would spoil the column's standardisation, and why."""
     values, counts = np.unique(column, return_counts=True)
-    central_first = np.argsort(np.abs(values - values[len(values) // 2]))
-    values, counts = values[central_first], counts[central_first]
-    zeros_are_real = np.mean(column == 0) > COMMON_ZEROS
-
-    for n_usual in range(max(len(values) - MAX_STRAYS, 1), len(values)):
-        usual, others = values[:n_usual], values[n_usual:]
-        has_a_scale = counts[:n_usual].sum() - counts[:n_usual].max() >= MIN_USUAL_ROWS
-        if has_a_scale and are_strays(others, usual) and not (zeros_are_real and 0 in others):
-            return others
-    return values[:0]
-
-
-def find_strays(x: Array) -> list[Stray]:
-    """The stray values of each column of x, (B, D). A NaN is passed over."""
-    strays = []
-    for j, cells in enumerate(x.T):
-        column = cells[~np.isnan(cells)]
-        values = stray_values(column)
-        for value in values:
-            usual = column[~np.isin(column, values)]
-            strays.append(Stray(j, float(value), float(np.mean(usual))))
-    return strays
+    others = values[~are_nines(values)]
+    for value in values[are_nines(values)]:
+        n_needed = 2 if value % 1 == 0 else MIN_VALUES  # among a few prices, 99.99 is a price
+        if len(others) >= n_needed and lies_far(value, others, MARKER_RANGES):
+            yield value, 'looks like a marker for "missing"'
+    for end in (0, -1) if len(values) > MIN_VALUES else ():
+        is_lone = counts[end] == 1 or counts[end] < LONE_SHARE * len(column)
+        if is_lone and lies_far(values[end], np.delete(values, end), LONE_RANGES):
+            yield values[end], "would set that column's scale alone"
 
 
-def is_stray(x: Array, strays: Sequence[Stray]) -> Array:
-    """Which cells of x hold one, (B, D)."""
-    found = np.zeros(x.shape, dtype=bool)
-    for column, value, _ in strays:
-        found[:, column] |= x[:, column] == value
-    return found
-
-
-def fill_strays(x: Array, strays: Sequence[Stray]) -> Array:
-    filled = x.copy() if strays else x
-    for column, value, fill in strays:
-        filled[x[:, column] == value, column] = fill
-    return filled
-
-
-def rows_to_keep(x: Array, strays: Sequence[Stray]) -> Array:
-    """Those without a stray, (B,). If that would lose most of the rows, all of them."""
-    is_clean: Any = ~is_stray(x, strays).any(axis=1)
-    return is_clean if 2 * is_clean.sum() >= len(x) else np.ones(len(x), dtype=bool)
-
-
-def without_strays(
-    x_l: Array, y_l: Array, x_u: Array, strays: Sequence[Stray]
-) -> tuple[Array, Array, Array]:
-    """The rows to train on. Each class keeps at least half of its labels."""
-    if not strays:
-        return x_l, y_l, x_u
-    kept = np.empty(len(x_l), dtype=bool)
-    for k in np.unique(y_l):
-        kept[y_l == k] = rows_to_keep(x_l[y_l == k], strays)
-    x_u = x_u[rows_to_keep(x_u, strays)]
-    return fill_strays(x_l[kept], strays), y_l[kept], fill_strays(x_u, strays)
-
-
-def warn_of_strays(name: str, x: Array, strays: Sequence[Stray]) -> None:
-    cells = np.argwhere(is_stray(x, strays))
-    if len(cells) > 0:
-        row, column = cells[0]
-        warnings.warn(
-            f"{name} has {len(cells)} value(s) far from all others, taken for missing; the first"
-            f" is {x[row, column]:g}, in row {row}, column {column}. Training leaves out such rows."
-            " In predictions, or if most rows of x hold one, the column's mean stands in."
-            " If the values are real, take the column's logarithm",
-            stacklevel=2,
-        )
+def check_values(likelihood: str, **tables: Array) -> None:
+    """Refuse a value outside the likelihood's bounds or, if it has none, an unusable one."""
+    if bounds := LIKELIHOODS[likelihood].bounds:
+        for name, x in tables.items():
+            problem = f"{name} must lie in {list(bounds)} to be {likelihood}"
+            refuse_rows((x < bounds[0]) | (x > bounds[1]), problem)
+        return
+    for j, column in enumerate(np.concatenate(list(tables.values())).T):
+        for value, why in unusable_values(column):
+            name = next(name for name, x in tables.items() if value in x[:, j])
+            row = np.argmax(tables[name][:, j] == value)
+            raise ValueError(
+                f"{name} has {value:.12g} in row {row}, column {j}. It lies far from the other"
+                f" values, and {why}. Correct it, drop the row, or take the column's logarithm"
+            )

@@ -153,6 +153,8 @@ def write(path: Path, content: bytes | Figure) -> None:
     try:
         partial.write_bytes(content)
         if target.exists():
+            if target.stat().st_gid != partial.stat().st_gid:
+                shutil.chown(partial, group=target.stat().st_gid)
             shutil.copymode(target, partial)
         partial.replace(target)
     finally:
@@ -165,10 +167,13 @@ def check_writable(out: Path, names: Sequence[str]) -> None:
     for name in names:
         for file in OUTPUTS[name]:
             target = (out / file).resolve()
-            if target.is_dir():
-                raise IsADirectoryError(f"{out / file} is a folder")
+            if target.exists() and not target.is_file():
+                raise OSError(f"{out / file} is a folder, a pipe or a device")
             target.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=target.parent).close()
+            try:
+                tempfile.TemporaryFile(dir=target.parent).close()
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(out / file)) from None
 
 
 def paper(seed: int, out: Path, quick: bool) -> None:

@@ -95,5 +95,5 @@ if __name__ == "__main__":
     parser.add_argument("--draws", type=int, default=3, help="draws of labels for each set")
     parser.add_argument("--wrong", type=float, default=0, help="the share of labels to change")
     args = parser.parse_args()
-    warnings.simplefilter("ignore", UserWarning)  # low trust and strays are expected here
+    warnings.simplefilter("ignore", UserWarning)  # low trust is expected here
     parts[args.part](args)

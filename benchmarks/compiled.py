@@ -19,7 +19,11 @@ import numpy as np
 
 import bssl_ref as ref
 from bssl_kit import consistency
+from bssl_kit.consistency import ConsistentObjective
 from bssl_ref import Params, Settings, batch_loss
+
+# The linear model's arrays become arguments, so that a step compiles once for many runs.
+jax.tree_util.register_dataclass(ConsistentObjective, ["linear"], ["objective"])
 
 
 class Generator:
@@ -69,8 +73,8 @@ def positions(states: Any) -> Params:
 def descend(model: ref.Model, data: Any, callback: None) -> ref.Model:
     """`data` is what batch_loss was given. It draws each batch, and hands it over unused."""
     recipe, objective, batches = model.recipe, model.recipe.objective, []
-    if isinstance(objective, partial):  # its arrays become arguments, so that it compiles once
-        objective = jax.tree_util.Partial(objective.func, **objective.keywords)
+    if objective and not isinstance(objective, ConsistentObjective):
+        objective = jax.tree_util.Partial(objective)
 
     def hand_over(params: Params, data: Any, noise: Any, s: Settings, rng: Any, done: float) -> Any:
         batches.append((data, noise, float(s.kl_z_weight), int(rng.integers(2**31)), done))

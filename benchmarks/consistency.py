@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -118,7 +117,6 @@ if __name__ == "__main__":
     parser.add_argument("--without", choices=consistency.PART_WEIGHTS, help="ablate this part")
     parser.add_argument("--plain", action="store_true", help="train with autograd, not compiled")
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*far from all others")  # the tables have stray values
     if args.without:
         consistency.PART_WEIGHTS[args.without] = 0
     methods = [args.only] if args.only else list(TRAINERS)

@@ -27,7 +27,7 @@ N_WEIGHT_DRAWS, N_Z_DRAWS = 20, 20  # over which the ELBO is averaged
 
 def mean_elbo(model: Model, x: Array, rng: np.random.Generator) -> Array:
     """Eq. 8 for each row, in the data's units, averaged over q(W_y)."""
-    params, rows = model.params, ref.scaled_rows(model, x)
+    params, rows = model.params, model.scaled(x)
     bounds = []
     for _ in range(N_WEIGHT_DRAWS):
         weights = params | {"p_y": ref.sample_weights(params, (), rng)}

@@ -19,9 +19,10 @@ import autograd.numpy as anp
 from matplotlib.figure import Figure
 
 import bssl_ref as ref
-from bssl_kit import regression
 from bssl_kit.demos.style import BLUE, GREEN, GREY, ORANGE, large_type, slide
-from bssl_kit.regression import Regression, log_predictive, sample_predictive, train_regression
+from bssl_kit.regression import bounds, log_predictive, sample_predictive, train_regression
+from bssl_kit.regression.prediction import Regression
+from bssl_kit.regression.training import steps_to_check
 from bssl_ref import Array, Params
 
 N_LABELS, N_UNLABELED, N_TEST = 1000, 3000, 1000
@@ -90,7 +91,7 @@ def gaussian_network(x: Array, y: Array, x_test: Array, y_test: Array, seed: int
     held_out, kept = np.split(rng.permutation(len(x)), [math.ceil(HOLDOUT * len(x))])
 
     def log_density(params: Params, rows: Array, targets: Array) -> Array:
-        mean, log_var = regression.y_gaussian(ref.mlp(params["net"], (rows - shift) / scale))
+        mean, log_var = bounds.y_gaussian(ref.mlp(params["net"], (rows - shift) / scale))
         scaled = (targets[:, None] - y.mean()) / y.std()
         return ref.gaussian_log_density(scaled, mean, log_var) - np.log(y.std())
 
@@ -100,7 +101,7 @@ def gaussian_network(x: Array, y: Array, x_test: Array, y_test: Array, seed: int
 
     start = {"net": ref.init_mlp([x.shape[1], 64, 64, 2], rng)}
     run = ref.minimize(loss, start, steps=STEPS, learning_rate=0.01)
-    checked = regression.steps_to_check(STEPS)
+    checked = steps_to_check(STEPS)
     candidates = [params for params, adam, _ in run if adam.step in checked]
     best = max(candidates, key=lambda params: log_density(params, x[held_out], y[held_out]).sum())
     return log_density(best, x_test, y_test)
@@ -108,7 +109,7 @@ def gaussian_network(x: Array, y: Array, x_test: Array, y_test: Array, seed: int
 
 def q_y_log_density(model: Regression, x: Array, y: Array) -> Array:
     """log q(y|x), in y's own units."""
-    q_y = regression.guess_y(model.params, (x - model.shift) / model.scale)
+    q_y = bounds.guess_y(model.params, (x - model.shift) / model.scale)
     scaled = (y - model.y_shift) / model.y_scale
     return q_y.log_density(scaled[None, :, None])[0] - np.log(model.y_scale)
 

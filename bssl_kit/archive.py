@@ -9,9 +9,9 @@ import tokenize
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,9 +23,9 @@ from bssl_ref import Array, Model, Params, Settings, require
 __all__ = ["load_model", "read", "save_model", "write"]
 
 FORMAT = 1
-MODEL_FORMAT = 3
+MODEL_FORMAT = 4
 # What a file holds, under "model", and the formats that it may declare. Cases have only FORMAT.
-SAVED_FORMATS = {"classifier": (1, 2, 3), "trained": (MODEL_FORMAT,)}
+SAVED_FORMATS = {"classifier": (1, 2, 3, 4), "trained": (3, MODEL_FORMAT)}
 MAX_BYTES = 512 * 2**20
 
 Arrays = dict[str, Array]
@@ -110,17 +110,27 @@ def as_arrays(source: StrPath | Mapping[str, Any]) -> Arrays:
 
 @contextmanager
 def replacing(path: StrPath) -> Iterator[BinaryIO]:
-    """A file to write, which replaces the one at path whole or not at all, and keeps its mode."""
-    target = Path(path).resolve()  # a link stays a link
+    """A file to write, which replaces the one at path whole or not at all.
+
+    The new file keeps the old one's mode and group, and so the same people may read it.
+    """
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    require(not is_special, f"{path} is a folder, a pipe or a device; give the path of a file")
+    target = Path(os.path.realpath(path))  # a link stays a link
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
             if target.exists():
+                if target.stat().st_gid != partial.stat().st_gid:
+                    shutil.chown(partial, group=target.stat().st_gid)
                 shutil.copymode(target, partial)
             yield file
         partial.replace(target)
+    except OSError as error:  # the user knows nothing of the partial file
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        if os.path.exists(partial):
+            partial.unlink()
 
 
 def write(path: StrPath, arrays: Mapping[str, Any]) -> None:
@@ -177,21 +187,50 @@ NETWORKS = [  # of the plain network, M2, SSLPE and SSLAPD
 ]
 
 
-def unsaved_objective(*_: Any) -> dict[str, Any]:
-    """Stands in for a function, which no file holds, so that resuming cannot swap it in silence."""
-    raise ValueError("resume had its own objective: pass it again, or call train_consistent")
+@dataclass(frozen=True)
+class ModelWithStrays(Model):
+    """A model from format 3, which took some values for missing, and must predict as it did."""
+
+    strays: Sequence[Sequence[float]] = ()  # each one's column, its value, and what replaces it
+
+    def scaled(self, x: Array) -> Array:
+        filled = x.copy()
+        for column, value, fill in self.strays:
+            filled[x[:, int(column)] == value, int(column)] = fill
+        return super().scaled(filled)
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    """Stands in for a function, which no file holds, so that resuming cannot swap it in silence.
+
+    `objective` and `augment` mirror the user's functions within train_consistent's objective.
+    """
+
+    advice: str
+    objective: Unsaved | None = None
+    augment: Unsaved | None = None
+
+    def __call__(self, *_: Any) -> Any:
+        raise ValueError(f"resume was trained with {self.advice}")
 
 
 def pack_recipe(recipe: ref.Recipe) -> dict[str, Any]:
     options = vars(recipe) | {"objective": recipe.objective is not None}
     options["hidden"] = np.array(recipe.hidden, dtype=int)
-    return {f"recipe/{name}": value for name, value in options.items() if value is not None}
+    arrays = {f"recipe/{name}": value for name, value in options.items() if value is not None}
+    bound = getattr(recipe.objective, "objective", recipe.objective)
+    augment = getattr(recipe.objective, "augment", None)
+    return arrays | {"own/objective": bound is not None, "own/augment": augment is not None}
 
 
 def unpack_recipe(arrays: Arrays) -> ref.Recipe:
     options = {name: a.tolist() for name, a in under("recipe", arrays).items()}
     options["hidden"] = tuple(options["hidden"])
-    options["objective"] = unsaved_objective if options["objective"] else None
+    had = [name for name, flag in under("own", arrays).items() if flag]
+    own = {name: Unsaved(f"your own {name}: pass it again") for name in had}
+    objective = Unsaved("its own objective: pass it again, or call train_consistent", **own)
+    options["objective"] = objective if options["objective"] else None
     return ref.Recipe(**options)
 
 
@@ -201,7 +240,7 @@ def check_networks_fit(model: Model) -> None:
     n_classes = ref.count_classes(params)
     n_latent = ref.count_latent(params) if "q_z" in params else 0
     n_decoder_inputs = n_latent if ref.has_label_network(params) else n_latent + n_classes
-    n_decoded = 2 * n_features if model.settings.likelihood == "gaussian" else n_features
+    n_decoded = ref.LIKELIHOODS[model.settings.likelihood].n_outputs * n_features
     inputs_and_outputs = {
         "q_y": (n_features, n_classes),
         "q_z": (n_features + n_classes, 2 * n_latent),
@@ -224,8 +263,8 @@ def check_model(model: Model) -> None:
     numbers = np.concatenate([ref.as_vector(model.params), model.shift, model.scale])
     require(np.isfinite(numbers).all(), "a weight, shift or scale is not finite")
     require(np.all(model.scale > 0), "a scale is not positive")
-    for stray in model.strays:
-        require(0 <= stray.column < len(model.shift), f"there is no column {stray.column}")
+    for column, _, _ in getattr(model, "strays", []):
+        require(0 <= column < len(model.shift), f"there is no column {column:g}")
 
 
 def save_model(path: StrPath, model: Model) -> None:
@@ -239,7 +278,7 @@ def save_model(path: StrPath, model: Model) -> None:
         "scale": model.scale,
         "seed": model.seed,
         "networks": list(model.params),
-        "strays": np.reshape(model.strays, (-1, len(ref.Stray._fields))),
+        "strays": getattr(model, "strays", []),
         **pack_networks("param", model.params),
         **pack_settings(model.settings),
         **pack_recipe(model.recipe),
@@ -257,7 +296,7 @@ def unpack_model(arrays: Arrays) -> Model:
     if under("adam", arrays):
         averages = arrays["adam/mean_gradient"], arrays["adam/mean_square"]
         adam = ref.AdamState(ref.as_vector(params), *averages, step=int(arrays["adam/step"]))
-    return Model(
+    model = Model(
         params,
         unpack_settings(arrays),
         arrays["shift"],
@@ -265,8 +304,9 @@ def unpack_model(arrays: Arrays) -> Model:
         adam=adam,
         seed=int(arrays["seed"]),
         recipe=unpack_recipe(arrays),
-        strays=[ref.Stray(int(j), value, fill) for j, value, fill in arrays["strays"].tolist()],
     )
+    strays = arrays["strays"].tolist()
+    return ModelWithStrays(**vars(model), strays=strays) if strays else model
 
 
 def load_model(path: StrPath) -> Model:

@@ -83,32 +83,28 @@ def train_vae(
     """Fit a VAE to x, (rows, D). Arguments are as in `train`, and `sample` accepts the result."""
     x = ref.as_rows("x", x)
     ref.require(len(x) > 0, "x is empty")
-    strays = ref.check_rows(likelihood, x=x)
-    x = ref.fill_strays(x[ref.rows_to_keep(x, strays)], strays)
-    n_rows, n_features = x.shape
-    ref.check_schedule(steps, learning_rate, warmup)
-    ref.check_numbers(0, min_variance=min_variance)
-    (batch_size,) = ref.as_counts(batch_size=batch_size)
-    batch_size = min(batch_size, n_rows)
-    ref.check_networks(hidden, n_features, 1, n_latent, n_rows=batch_size)
-    settings = Settings(
-        n_labeled=0, n_unlabeled=n_rows, alpha=0, likelihood=likelihood, min_variance=min_variance
-    )
     recipe = ref.Recipe(
+        bayesian=False,
+        n_classes=1,
+        n_latent=n_latent,
+        hidden=hidden,
+        likelihood=likelihood,
+        min_variance=min_variance,
+        labeled_weight=1,
+        alpha=0,
         objective=one_class_objective,
         warmup=warmup,
         steps=steps,
         learning_rate=learning_rate,
         batch_size=batch_size,
     )
+    ref.check_values(likelihood, x=x)
+    shift, scale = ref.choose_scaling(x, ref.LIKELIHOODS[likelihood].bounds is None)
+    rows = x[:0], np.zeros(0, dtype=int), (x - shift) / scale  # none has a label
 
-    if likelihood == "gaussian":
-        shift, scale = ref.standardization(x)
-    else:
-        shift, scale = np.zeros(n_features), np.ones(n_features)
     generator = np.random.default_rng(rng)
     start = ref.init_params(
-        n_features,
+        x.shape[1],
         1,
         generator,
         n_latent=n_latent,
@@ -120,9 +116,8 @@ def train_vae(
         n_inputs = len(start[name][0])
         start[name] = [np.zeros((n_inputs, 1)), np.zeros(1)]
     seed = int(generator.integers(2**63))
-    model = Model(start, settings, shift, scale, seed=seed, recipe=recipe, strays=strays)
-    no_rows, no_labels = x[:0], np.zeros(0, dtype=int)
-    return ref.descend(model, ref.batch_loss(model, no_rows, no_labels, ref.scaled_rows(model, x)))
+    model = ref.build_model(recipe, rows, (shift, scale), start, seed)
+    return ref.descend(model, ref.batch_loss(model, *rows))
 
 
 def train_m2(
@@ -138,10 +133,11 @@ def train_m2(
     rng: np.random.Generator | int = 0,
 ) -> Model:
     """Fit a Gaussian M2 with the weights that `train` uses. Predict with predict_proba."""
-    rows = x_labeled, y_labeled, x_unlabeled
     generator = np.random.default_rng(rng)
-    model = ref.init_model(
-        *rows,
+    model, rows = ref.prepare(
+        x_labeled,
+        y_labeled,
+        x_unlabeled,
         bayesian=False,
         hidden=hidden,
         n_latent=n_latent,
@@ -151,6 +147,5 @@ def train_m2(
         batch_size=batch_size,
         rng=generator,
     )
-    ref.check_step_size(model)
     model = replace(model, params=as_m2(model.params, generator))
-    return ref.descend(model, ref.batch_loss(model, *ref.training_rows(model, *rows)))
+    return ref.descend(model, ref.batch_loss(model, *rows))

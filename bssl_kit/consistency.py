@@ -11,16 +11,14 @@ Eq. 20 unsure where they disagree. q is q(y|x), (B, K), and each part is a mean 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import autograd.numpy as np
 from numpy.typing import ArrayLike
 
 import bssl_ref as ref
-from bssl_ref import Array, Model, Params, Settings, Terms
+from bssl_ref import Array, Model, Objective, Params, Settings, Terms
 
 __all__ = ["train_consistent"]
 
@@ -50,7 +48,7 @@ class Features(NamedTuple):
         return ref.join(offsets, (radius - self.radius_shift) / self.radius_scale)
 
 
-class LinearModel(NamedTuple):
+class LogisticModel(NamedTuple):
     features: Features
     layer: ref.Network
     shares: Array  # of the unlabeled rows that it gives to each class, (K,)
@@ -68,7 +66,7 @@ def choose_features(x: Array) -> Features:
     return Features(centre, units, *ref.standardization(radius))
 
 
-def fit_linear(x_l: Array, y_l: Array, x_u: Array, n_classes: int) -> LinearModel:
+def fit_linear(x_l: Array, y_l: Array, x_u: Array, n_classes: int) -> LogisticModel:
     """Multinomial logistic regression, at the mode of its posterior."""
     features = choose_features(np.concatenate([x_l, x_u]))
     inputs, y_one_hot = features.of(x_l), np.eye(n_classes)[y_l]
@@ -86,7 +84,7 @@ def fit_linear(x_l: Array, y_l: Array, x_u: Array, n_classes: int) -> LinearMode
     log_counts = np.log(np.maximum(np.sum(y_one_hot, axis=0), 1))
     guesses = np.argmax(ref.mlp(layer, features.of(x_u)) - log_counts, axis=-1)
     shares = np.bincount(guesses, minlength=n_classes) / len(x_u) + SHARE_SMOOTHING
-    return LinearModel(features, layer, shares / np.sum(shares))
+    return LogisticModel(features, layer, shares / np.sum(shares))
 
 
 # ---- The parts that shape q(y|x) ----
@@ -191,47 +189,64 @@ PART_WEIGHTS = {
 }
 
 
-def consistent_objective(
-    params: Params,
-    data: Terms,
-    noise: dict[str, Any],
-    settings: Settings,
-    rng: np.random.Generator,
-    progress: float,
-    *,
-    linear: LinearModel,
-) -> dict[str, Any]:
-    """The paper's objective, less our penalties for each unlabeled row."""
-    n_rows = max(settings.n_unlabeled, MIN_ROWS)
-    terms = ref.objective(params, data, noise, replace(settings, n_unlabeled=n_rows))
-    x, unlabeled = data["x_unlabeled"], terms["unlabeled"]
-    log_q = unlabeled["log_q_y"]
-    q = np.exp(ref.untraced(log_q))  # as a target, it gets no gradient
+def papers_objective(params: Params, data: Terms, noise: Any, settings: Settings, *_: Any) -> Any:
+    return ref.objective(params, data, noise, settings)
 
-    twins = draw_twins(x, MOVE, rng)
-    log_q_twin = ref.log_softmax(ref.mlp(params["q_y"], twins))
-    neighbours = nearest_neighbours(x)
-    partners = np.roll(np.arange(len(x)), 1)  # the batch is in random order
-    fractions = draw_fractions(x, partners, neighbours, rng)
-    q_between = ref.softmax(ref.mlp(params["q_y"], part_way(x, partners, fractions)))
-    linear_probs = linear.probs(x)
-    say = linear_say(q, linear_probs, neighbours, settings.n_unlabeled)
-    mixture = (1 - say) * q + say * linear_probs
 
-    parts = {
-        "disagreement": disagreement(log_q, log_q_twin),
-        "interpolation": interpolation_error(q_between, part_way(q, partners, fractions)),
-        # Grandvalet and Bengio (2004). Confidence too early would lock in a wrong boundary.
-        "entropy": progress * cross_entropy(np.exp(log_q), log_q),
-        "imbalance": imbalance(shares_so_far(linear.shares, progress), log_q),
-        "imitation": imitation_error(mixture, q, unlabeled["p_y_logits"]),
-    }
-    penalty = sum(PART_WEIGHTS[name] * part for name, part in parts.items())
+@dataclass(frozen=True)
+class ConsistentObjective:
+    """A bound, less our penalties for each unlabeled row. `train` calls it as its objective."""
 
-    # Eq. 8 would pull q towards the label network, and so towards the linear model: hold q fixed.
-    elbo_with_q_fixed = ref.sum_over_classes(q, unlabeled["elbo_per_class"])
-    change = np.mean(elbo_with_q_fixed - unlabeled["elbo"]) - penalty
-    return terms | parts | {"say": say, "objective": terms["objective"] + n_rows * change}
+    linear: LogisticModel
+    objective: Objective | None = None  # the user's own bound, in place of the paper's
+
+    def __call__(
+        self,
+        params: Params,
+        data: Terms,
+        noise: dict[str, Any],
+        settings: Settings,
+        rng: np.random.Generator,
+        progress: float,
+    ) -> dict[str, Any]:
+        n_rows, linear = max(settings.n_unlabeled, MIN_ROWS), self.linear
+        bound = self.objective or papers_objective
+        terms = bound(params, data, noise, replace(settings, n_unlabeled=n_rows), rng, progress)
+        check_bound_terms(terms)
+        x, unlabeled = data["x_unlabeled"], terms["unlabeled"]
+        log_q = unlabeled["log_q_y"]
+        q = np.exp(ref.untraced(log_q))  # as a target, it gets no gradient
+
+        twins = draw_twins(x, MOVE, rng)
+        log_q_twin = ref.log_softmax(ref.mlp(params["q_y"], twins))
+        neighbours = nearest_neighbours(x)
+        partners = np.roll(np.arange(len(x)), 1)  # the batch is in random order
+        fractions = draw_fractions(x, partners, neighbours, rng)
+        q_between = ref.softmax(ref.mlp(params["q_y"], part_way(x, partners, fractions)))
+        linear_probs = linear.probs(x)
+        say = linear_say(q, linear_probs, neighbours, settings.n_unlabeled)
+        mixture = (1 - say) * q + say * linear_probs
+
+        parts = {
+            "disagreement": disagreement(log_q, log_q_twin),
+            "interpolation": interpolation_error(q_between, part_way(q, partners, fractions)),
+            # Grandvalet and Bengio (2004). Confidence too early would lock in a wrong boundary.
+            "entropy": progress * cross_entropy(np.exp(log_q), log_q),
+            "imbalance": imbalance(shares_so_far(linear.shares, progress), log_q),
+            "imitation": imitation_error(mixture, q, unlabeled["p_y_logits"]),
+        }
+        penalty = sum(PART_WEIGHTS[name] * part for name, part in parts.items())
+
+        # Eq. 8 would pull q towards the label network, and so the linear model: hold q fixed.
+        elbo_with_q_fixed = ref.sum_over_classes(q, unlabeled["elbo_per_class"])
+        change = np.mean(elbo_with_q_fixed - unlabeled["elbo"]) - penalty
+        return terms | parts | {"say": say, "objective": terms["objective"] + n_rows * change}
+
+
+def check_bound_terms(terms: Any) -> None:
+    ref.check_terms(terms)
+    advice = 'return terms | {"objective": total}, with the terms that bssl_ref.objective gave'
+    ref.require("unlabeled" in terms, f"the added term needs your objective's terms: {advice}")
 
 
 MAX_SAMPLE = 10_000  # unlabeled rows that set the linear model's units and shares
@@ -242,19 +257,17 @@ def train_consistent(
     y_labeled: ArrayLike,
     x_unlabeled: ArrayLike,
     *,
-    callback: Callable[[Model, float], object] | None = None,
-    record: Callable[[dict[str, Any]], object] | None = None,
+    callback: ref.Callback = None,
+    record: ref.Record = None,
     **options: Any,
 ) -> Model:
-    """`train`, with the added term. It takes the same arguments."""
-    rows = x_labeled, y_labeled, x_unlabeled
-    ref.require("objective" not in options, "train_consistent has its own objective: use train")
-    start = ref.init_model(*rows, **options)
-    x_l, y_l, x_u = ref.training_rows(start, *rows)
+    """`train`, with the term added to the paper's objective or to yours. See help(train)."""
+    model, (x_l, y_l, x_u) = ref.prepare(x_labeled, y_labeled, x_unlabeled, **options)
     ref.require(len(x_u) > 0, "x_unlabeled is empty: without it, use train")
+    sample = np.random.default_rng(model.seed).permutation(len(x_u))[:MAX_SAMPLE]
+    linear = fit_linear(x_l, y_l, x_u[sample], ref.count_classes(model.params))
 
-    sample = np.random.default_rng(start.seed).permutation(len(x_u))[:MAX_SAMPLE]
-    linear = fit_linear(x_l, y_l, x_u[sample], ref.count_classes(start.params))
-    del x_u  # train makes its own scaled copy
-    objective = partial(consistent_objective, linear=linear)
-    return ref.train(*rows, objective=objective, resume=start, callback=callback, record=record)
+    given = model.recipe.objective  # in a resumed run it has the term already, around the bound
+    objective = ConsistentObjective(linear, getattr(given, "objective", given))
+    model = replace(model, recipe=replace(model.recipe, objective=objective))
+    return ref.descend(model, ref.batch_loss(model, x_l, y_l, x_u, record), callback)

@@ -333,9 +333,9 @@ def check_work(n_rows: int, network: Network, max_rows: int) -> None:
 def as_standardized(name: str, x: ArrayLike, model: Model) -> Array:
     rows = ref.as_rows(name, x, len(model.shift))
     if model.settings.likelihood == "bernoulli":
-        ref.check_rows("bernoulli", **{name: rows})
+        ref.check_values("bernoulli", **{name: rows})
     with np.errstate(over="ignore"):
-        rows = ref.scaled_rows(model, rows)
+        rows = model.scaled(rows)
     too_far = f"{name} is too far from the training rows (over {MAX_STDS:,} standard deviations)"
     ref.refuse_rows(np.abs(rows) > MAX_STDS, too_far)
     return rows

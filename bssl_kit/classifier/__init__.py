@@ -1,4 +1,7 @@
-"""The paper's model as a scikit-learn estimator. docs/classifier.md is its manual."""
+"""Label propagation, which the paper's networks learn to reproduce, as a scikit-learn estimator.
+
+docs/classifier.md is its manual.
+"""
 
 try:
     from bssl_kit.classifier.estimator import BSSLClassifier

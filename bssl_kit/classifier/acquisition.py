@@ -1,4 +1,4 @@
-"""Which rows to label next."""
+"""What the classifier adds to bssl_kit.active: tables, and the strategies to compare it with."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.metrics import pairwise_distances_argmin_min
-from sklearn.metrics.pairwise import euclidean_distances
 
+from bssl_kit import active
+from bssl_kit.classifier import columns
 from bssl_kit.classifier.graph import TINY
-from bssl_ref import Array
+from bssl_kit.classifier.scaling import learn_scaling
+from bssl_ref import Array, require
 
 STRATEGIES = ("coverage", "bald", "entropy", "random")
-MAX_CANDIDATES = 2000  # random rows, which coverage compares with each other
-MIN_WEIGHT = 0.01  # in nats: even a row that the model is sure of is worth covering
 
 
 def fingerprints(x: Array) -> list[bytes]:
@@ -49,21 +49,15 @@ class LabeledRows(NamedTuple):
         return np.array([row in known for row in prints])
 
 
-def cover(x: Array, labeled: Array, weights: Array, n: int) -> Array:
-    """Pick, n times, the row that most shortens the weighted distances to the nearest label.
-
-    A pick counts as labeled from then on, so a batch spreads out, and it is typical of many rows,
-    so outliers are passed over.
-    """
-    _, nearest = pairwise_distances_argmin_min(x, labeled)
-    between = euclidean_distances(x)
-    picks: list[Any] = []
-    for _ in range(n):
-        gain = np.maximum(nearest - between, 0) @ weights
-        gain[picks] = -np.inf
-        picks.append(np.argmax(gain))
-        nearest = np.minimum(nearest, between[picks[-1]])
-    return np.array(picks, dtype=int)
+def first_rows(X: Any, n: int, labeled_positions: Any = ()) -> Array:
+    """At most n positions of rows to label, in a table that has too few labels to fit."""
+    table = columns.split_table(X)
+    kinds = columns.for_each_column(columns.learn_column, table)
+    x = columns.encode(table, kinds)
+    require(x.size, "X has no column that can be used")
+    points = learn_scaling(x, kinds, standardize=True).apply(x)
+    labeled = active.as_positions(labeled_positions, len(x))
+    return active.cover_in_rounds(points, n, labeled, lambda rows: np.ones(len(rows)), rng=0)
 
 
 def top_spread(x: Array, labeled: Array, scores: Array, n: int) -> Array:

@@ -1,4 +1,4 @@
-"""BSSLClassifier: SSLAPD as a scikit-learn estimator. docs/classifier.md is its manual."""
+"""BSSLClassifier, the scikit-learn estimator. docs/classifier.md is its manual."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+from tqdm.auto import tqdm
 
 import bssl_ref as ref
-from bssl_kit import archive
+from bssl_kit import active, archive
 from bssl_kit.classifier import acquisition, columns, labels, pseudo_labels, storage, training
 from bssl_kit.classifier.diagnosis import Diagnosis
 from bssl_kit.classifier.guided import guided_loss
 from bssl_kit.classifier.label_check import LabelCheck, check_labels, refuse_markers
 from bssl_kit.classifier.prediction import Predictor, weights_to_match
-from bssl_kit.classifier.scaling import learn_scaling, warn_of_strays, with_class_medians
+from bssl_kit.classifier.scaling import Scaling, learn_scaling, warn_of_markers, with_class_medians
 from bssl_ref import Array, Model, Params, Uncertainty, require
 
 LOW_TRUST = 0.25  # below this, fit warns
@@ -33,6 +34,8 @@ def shapes(params: Params) -> dict[str, list[tuple[int, ...]]]:
 
 class BSSLClassifier(ClassifierMixin, BaseEstimator):
     """A classifier for a few labeled rows among many unlabeled ones.
+
+    It is label propagation, which the paper's networks learn to reproduce.
 
     Parameters
     ----------
@@ -101,17 +104,15 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
         prior = None
         if self.class_prior is not None:
             prior = labels.read_prior(self.class_prior, self.classes_)
-        strays = ref.find_strays(x)
-        warn_of_strays(x, strays, self.columns_, [cells.name for cells in table])
-        scaling = learn_scaling(x, self.columns_, strays, self.standardize)
+        scaling = learn_scaling(x, self.columns_, self.standardize)
+        warn_of_markers(x, scaling, self.columns_, [cells.name for cells in table])
         self.labeled_ = acquisition.LabeledRows.of(scaling.complete(x), np.flatnonzero(codes >= 0))
 
-        rows = training.choose_rows(x, codes, strays, self.additions, rng)
-        scaled = scaling.apply(with_class_medians(x, codes, strays)[rows])
+        rows = training.training_positions(codes, self.additions, rng)
+        scaled = scaling.apply(with_class_medians(x[rows], codes[rows], scaling))
         refuse_markers(scaled, codes[rows], self.classes_)
-        model, found = self._train(scaled, codes[rows], last, rng)
-        self.model_ = replace(model, shift=scaling.shift, scale=scaling.scale)
-        self.predictor_ = Predictor(self.model_, scaling.with_rounded_limits(), found.detector)
+        self.model_, found = self._train(scaled, codes[rows], scaling, last, rng)
+        self.predictor_ = Predictor(self.model_, scaling, found.detector)
 
         typical = x[rng.permutation(len(x))[:TYPICAL_ROWS]]
         if prior is not None:
@@ -125,15 +126,22 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
         )
 
     def _train(
-        self, x: Array, y: Array, last: BSSLClassifier | None, rng: np.random.Generator
+        self,
+        x: Array,
+        y: Array,
+        scaling: Scaling,
+        last: BSSLClassifier | None,
+        rng: np.random.Generator,
     ) -> tuple[Model, LabelCheck]:
         """A model of the scaled rows x, and the labels' check."""
-        schedule = training.choose_schedule(self, len(x), is_warm=False)
-        model = training.new_model(self, x.shape[1], y, schedule.batch_size, rng)
-        is_warm = last is not None and self._can_carry_on(last, model)
-        if last and is_warm:
-            model = replace(model, params=last.model_.params)
-            schedule = training.choose_schedule(self, len(x), is_warm=True)
+        rows, n_classes = (x[y >= 0], y[y >= 0], x[y < 0]), len(self.classes_)
+        recipe = training.choose_recipe(self, len(x), is_warm=False)
+        sizes = recipe.hidden, x.shape[1], n_classes, recipe.n_latent
+        ref.check_networks(*sizes, n_rows=recipe.batch_size)
+        model = ref.fresh_model(recipe, rows, (scaling.shift, scaling.scale), n_classes, rng)
+        if last and self._can_carry_on(last, model):
+            recipe = training.choose_recipe(self, len(x), is_warm=True)
+            model = replace(model, params=last.model_.params, recipe=recipe)
 
         found = check_labels(x, y, rng)
         if self.additions:
@@ -145,10 +153,12 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
                     stacklevel=4,
                 )
             probs = pseudo_labels.blend(x, y, found.votes, found.trust, seed=model.seed % 2**32)
-            loss = guided_loss(model, x, probs, schedule.batch_size)
+            loss = guided_loss(model, x, probs)
         else:
-            loss = training.papers_loss(model, x, y, schedule, is_warm)
-        return training.descend(model, loss, schedule, self.verbose), found
+            loss = ref.batch_loss(model, *rows)
+        with tqdm(total=int(recipe.steps), disable=not self.verbose, unit="step") as bar:
+            model = ref.descend(model, loss, lambda *_: bar.update())
+        return replace(model, adam=None), found  # a warm start begins Adam afresh
 
     def _can_carry_on(self, last: BSSLClassifier, model: Model) -> bool:
         same_table = np.array_equal(self.classes_, last.classes_) and self.columns_ == last.columns_
@@ -241,22 +251,30 @@ class BSSLClassifier(ClassifierMixin, BaseEstimator):
         _, first = np.unique(x, axis=0, return_index=True)
         rng = np.random.default_rng([self.model_.seed, 3, len(self.labeled_.positions)])
         new = rng.permutation(first[~is_labeled[first]])
-        pool = new[: acquisition.MAX_CANDIDATES] if strategy == "coverage" else new
-        if strategy != "random" and len(pool) > 0:
-            pool = pool[self._pick(x[pool], x[is_labeled], min(n, len(pool)), strategy)]
-        in_order = dict.fromkeys([*pool, *new, *range(len(x))])
+        picks = new if strategy == "random" else self._pick(x, new, is_labeled, n, strategy, rng)
+        in_order = dict.fromkeys([*picks, *new, *range(len(x))])
         return np.array(list(in_order))[:n]
 
-    def _pick(self, x: Array, labeled: Array, n: int, strategy: str) -> Array:
-        scaling, detector = self.predictor_.scaling, self.predictor_.detector
-        pool, uncertainty = scaling.apply(x), self.predictor_.uncertainty(x)
+    def _pick(
+        self, x: Array, new: Array, is_labeled: Array, n: int, strategy: str, rng: ref.Seed
+    ) -> Array:
+        """At most n of the positions `new`."""
+        predictor, n = self.predictor_, min(int(n), len(new))
+        if n == 0:
+            return new
         # X may lack the labeled rows. The centres of their groups then stand in for them.
-        labeled = np.concatenate([scaling.apply(labeled), detector.centres[detector.has_label]])
+        centres = predictor.detector.centres[predictor.detector.has_label]
+        points = np.concatenate([predictor.scaling.apply(x), centres])
+        labeled = np.append(np.flatnonzero(is_labeled), np.arange(len(x), len(points)))
+
+        def entropy_of(positions: Array) -> Array:
+            return ref.entropy(predictor.probabilities(x[positions]))
+
         if strategy == "coverage":
-            weights = uncertainty.total + acquisition.MIN_WEIGHT
-            return acquisition.cover(pool, labeled, weights, n)
+            return active.cover_in_rounds(points, n, labeled, entropy_of, rng)
+        uncertainty = predictor.uncertainty(x[new])
         scores = uncertainty.model if strategy == "bald" else uncertainty.total
-        return acquisition.top_spread(pool, labeled, scores, n)
+        return new[acquisition.top_spread(points[new], points[labeled], scores, n)]
 
     def save(self, path: archive.StrPath) -> None:
         """Write the fitted model as an .npz file. It holds no training row."""

@@ -8,7 +8,6 @@ away. The network q(y|x), which starts the Gibbs chain, learns to imitate the ps
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import autograd.numpy as anp
@@ -34,11 +33,10 @@ def jitter_size(x: Array, rng: np.random.Generator) -> float:
     return float(np.median(distances[:, 1]) / np.sqrt(x.shape[1]))  # the first is the row itself
 
 
-def guided_loss(
-    model: Model, x: Array, probs: Array, batch_size: int
-) -> Callable[[Params, int], Any]:
+def guided_loss(model: Model, x: Array, probs: Array) -> ref.Loss:
     """loss(params, step) for the scaled rows x and their class probabilities."""
     one_hot, n_latent = np.eye(probs.shape[1]), ref.count_latent(model.params)
+    batch_size = int(model.recipe.batch_size)
     jitter = jitter_size(x, np.random.default_rng([model.seed, 4]))
 
     def loss(params: Params, step: int) -> Any:

@@ -11,11 +11,13 @@ from sklearn.neighbors import NearestNeighbors
 
 from bssl_kit.classifier import graph
 from bssl_kit.classifier.columns import MIN_GROUP
+from bssl_kit.classifier.pooling import pooled
 from bssl_kit.classifier.scaling import FAR
 from bssl_ref import Array
 
 MEAN_GROUP = 8  # distinct rows
 USUAL_SHARE = 0.9  # of the training rows lie within usual_gap of a centre
+HEADROOM = 1.5  # over the mean of the widest gaps, since the widest of all is one row's own
 MIN_GAP = 0.01  # in scaled units; copies of one row have no gap at all
 
 
@@ -43,8 +45,10 @@ class NoveltyDetector(NamedTuple):
         centres = step * np.round(means / step)
 
         _, gaps = pairwise_distances_argmin_min(rows, centres)
-        usual_gap, widest_gap = np.quantile(np.maximum(gaps, MIN_GAP), [USUAL_SHARE, 1])
-        return cls(centres, variances, nearest_to(labeled, centres), usual_gap, widest_gap)
+        gaps = pooled(np.maximum(gaps, MIN_GAP), min(MIN_GROUP, len(gaps)))
+        usual_gap, widest_gap = np.quantile(gaps, [USUAL_SHARE, 1])
+        has_label = nearest_to(labeled, centres)
+        return cls(centres, variances, has_label, usual_gap, HEADROOM * widest_gap)
 
     def locate(self, x: Array, overshoot: Array) -> tuple[Array, Array]:
         """Each scaled row's distance from the centres, and the positions of the nearest."""
@@ -59,7 +63,7 @@ class NoveltyDetector(NamedTuple):
         return self.variance[nearest].mean(axis=1) + np.maximum(gap / self.usual_gap - 1, 0)
 
     def familiarity(self, x: Array, overshoot: Array) -> Array:
-        """1 for a row no lonelier than some training row was, and falling to 0 beyond that."""
+        """1 for a row no lonelier than the loneliest training rows, and falling to 0 beyond."""
         gap, _ = self.locate(x, overshoot)
         return np.minimum(self.widest_gap / np.maximum(gap, graph.TINY), 1) ** 2
 

@@ -1,9 +1,9 @@
-"""Classifiers saved in formats 1 and 2, which hold training rows."""
+"""Classifiers saved in formats 1 to 3, which scale rows differently. 1 and 2 hold training rows."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,6 +12,35 @@ from bssl_kit.classifier.acquisition import fingerprints
 from bssl_kit.classifier.columns import MIN_GROUP, Column
 from bssl_kit.classifier.novelty import nearest_to
 from bssl_kit.classifier.prediction import Predictor
+from bssl_kit.classifier.scaling import FAR, Scaling
+from bssl_ref import Array
+
+
+@dataclass(frozen=True)
+class OldScaling(Scaling):
+    """It clips every tail, and takes for missing only the far values that its fit found."""
+
+    strays: list[Any]  # each one's column, its magnitude, and its fill
+
+    def magnitude(self, x: Array) -> Array:
+        """Scaled values, rounded away from 0 to a power of two."""
+        with np.errstate(over="ignore"):  # infinity is clipped
+            scaled = np.clip((x - self.shift) / self.scale, -FAR, FAR)
+        fraction, exponent = np.frexp(scaled)
+        return np.ldexp(np.sign(fraction), exponent)
+
+    def is_marker(self, x: Array) -> Array:
+        found, magnitudes = np.zeros(x.shape, dtype=bool), self.magnitude(x)
+        for column, magnitude, _ in self.strays:
+            found[:, column] |= magnitudes[:, column] == magnitude
+        return found
+
+    def with_rounded_limits(self) -> OldScaling:
+        """Moved outwards, so that no limit is a row's cell."""
+        low = self.shift + self.scale * np.floor((self.low - self.shift) / self.scale)
+        high = self.shift + self.scale * np.ceil((self.high - self.shift) / self.scale)
+        least, most = self.shift + self.scale * self.magnitude(np.array([self.least, self.most]))
+        return replace(self, low=low, high=high, least=least, most=most)
 
 
 def format_1_as_2(arrays: Arrays, described: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
@@ -49,7 +78,7 @@ def convert(arrays: Arrays, described: dict[str, Any]) -> tuple[Arrays, dict[str
 
 def without_rows(predictor: Predictor, columns: list[Column]) -> tuple[Predictor, list[Column]]:
     """What may be saved again: no row, no extreme value, and no rare category's name."""
-    scaling, detector = predictor.scaling, predictor.detector
+    scaling, detector = cast(OldScaling, predictor.scaling), predictor.detector
     counts = np.round(scaling.shift + scaling.scale * detector.centres).sum(axis=0)
     starts = np.cumsum([0, *(column.width for column in columns)])
     blanked = []

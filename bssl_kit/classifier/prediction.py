@@ -17,18 +17,6 @@ MATCHING_ROUNDS = 200
 MIN_PROBABILITY = 1e-12  # when classes are reweighted, so that none is beyond reach
 
 
-def split_entropy(probs: Array, draws: Array, familiarity: Array | float = 1.0) -> Uncertainty:
-    """The entropy of probs, (B, K), given the draws of the weights behind it, (draws, B, K).
-
-    The data's part is what a draw still finds uncertain; the model's part is the rest, the draws'
-    disagreement (Houlsby et al., 2011), and whatever a row's unfamiliarity adds.
-    """
-    total = ref.entropy(probs)
-    data = familiarity * ref.entropy(draws).mean(axis=0)
-    data = np.minimum(data, total)  # Jensen's inequality, against rounding
-    return Uncertainty(total, total - data, data)
-
-
 def reweight(probs: Array, class_weights: Array) -> Array:
     weighted = np.maximum(probs, MIN_PROBABILITY) * class_weights
     return weighted / weighted.sum(axis=-1, keepdims=True)
@@ -76,10 +64,11 @@ class Predictor:
         return np.concatenate([shrink_to_uniform(*block) for block in self.draws(x)])
 
     def uncertainty(self, x: Array) -> Uncertainty:
-        parts = [
-            split_entropy(shrink_to_uniform(draws, familiarity), draws, familiarity)
-            for draws, familiarity in self.draws(x)
-        ]
+        """The model's part is the chains' disagreement, and what a row's unfamiliarity adds."""
+        parts = []
+        for draws, familiarity in self.draws(x):
+            prediction = shrink_to_uniform(draws, familiarity)
+            parts.append(ref.split_entropy(prediction, familiarity * ref.entropy(draws)))
         return Uncertainty(*np.hstack(parts))
 
 

@@ -18,7 +18,7 @@ PRIOR_LABELS = 1  # imagined labels that show EVEN_SKILL, so that no evidence gi
 
 TREES = 50
 MIN_LEAF_SHARE = 0.002  # of the labels, which keeps the forests small when there are many
-LINEAR_C = 0.5  # scikit-learn's inverse penalty
+LABEL_WEIGHT = 0.5  # against the linear model's default penalty. It equals scikit-learn's C
 LINEAR_STEPS = 1000
 
 
@@ -33,7 +33,7 @@ def from_labels_alone(x: Array, y: Array, seed: int) -> Array:
     x_l, y_l = x[y >= 0], y[y >= 0]
     # Halfway to equal classes, or a class with few of the labels is hardly ever predicted.
     weights = np.sqrt(compute_sample_weight("balanced", y_l))
-    linear = LogisticRegression(C=LINEAR_C, max_iter=LINEAR_STEPS).fit(x_l, y_l, weights)
+    linear = LogisticRegression(max_iter=LINEAR_STEPS).fit(x_l, y_l, LABEL_WEIGHT * weights)
     forest = RandomForestClassifier(TREES, min_samples_leaf=MIN_LEAF_SHARE, random_state=seed)
     return (linear.predict_proba(x) + forest.fit(x_l, y_l).predict_proba(x)) / 2
 

@@ -3,113 +3,155 @@
 from __future__ import annotations
 
 import warnings
-from itertools import product
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import bssl_ref as ref
-from bssl_kit.classifier.columns import Column
+from bssl_kit.active import STDS_IN_RANGE
+from bssl_kit.classifier.columns import MIN_GROUP, Column
 from bssl_kit.classifier.diagnosis import first_few
-from bssl_ref import Array, Stray
+from bssl_kit.classifier.pooling import pooled, split_rare
+from bssl_ref import Array
 
-CLIPPED_SHARE = 0.01  # of a column's distinct values, at each end
-STDS_IN_RANGE = 4  # a column is divided by at least its range over this
+TAIL_SHARE = 0.01  # of a column's distinct values, at each end, have no say in its scale
+MAX_TAIL_SHARE = 0.1  # of its rare cells, at each end
 FAR = 1e6  # in scaled units: far enough for any purpose, and it squares safely
+NEAR = 1e-9  # relative to a constant column's value, a smaller difference is rounding
 
 
-class Scaling(NamedTuple):
+@dataclass(frozen=True)
+class Scaling:
     """Each array has one entry for each encoded column, in that column's units."""
 
     shift: Array
     scale: Array
-    fill: Array  # stands in for a missing or stray value
-    low: Array  # values are clipped to low..high before they are scaled
+    fill: Array  # stands in for a missing value
+    low: Array  # beyond low..high, a value grows only as its logarithm,
     high: Array
-    least: Array  # the training values, apart from strays, lie within least..most
+    tail: Array  # times this, which is 0 or 1
+    least: Array  # the training values lie within least..most
     most: Array
-    strays: list[Stray]  # their values are magnitudes
 
-    def magnitude(self, x: Array | float) -> Array:
-        """Scaled values, rounded away from 0 to a power of two, which hides an outlier's cell."""
-        with np.errstate(over="ignore"):  # infinity is clipped
-            scaled = np.clip((x - self.shift) / self.scale, -FAR, FAR)
-        fraction, exponent = np.frexp(scaled)
-        return np.ldexp(np.sign(fraction), exponent)
+    def is_marker(self, x: Array) -> Array:
+        """Which cells are a negative run of nines, such as -999, far below the column's values."""
+        return ref.are_nines(x) & (x < 0) & (x < self.low - ref.MARKER_RANGES * self.width)
 
-    def with_rounded_limits(self) -> Scaling:
-        """Moved outwards, so that no limit is a row's cell."""
-        low = self.shift + self.scale * np.floor((self.low - self.shift) / self.scale)
-        high = self.shift + self.scale * np.ceil((self.high - self.shift) / self.scale)
-        least, most = self.shift + self.scale * self.magnitude(np.array([self.least, self.most]))
-        return self._replace(low=low, high=high, least=least, most=most)
+    @property
+    def width(self) -> Array:
+        return np.maximum(self.high - self.low, self.scale)
 
     def complete(self, x: Array) -> Array:
-        is_gap = np.isnan(x) | ref.is_stray(self.magnitude(x), self.strays)
-        return np.where(is_gap, self.fill, x)
+        return np.where(np.isnan(x) | self.is_marker(x), self.fill, x)
+
+    def excess(self, x: Array, low: Array, high: Array) -> Array:
+        """How far each cell lies above high or, if negative, below low, in scaled units."""
+        with np.errstate(over="ignore"):  # infinity is clipped
+            return np.clip((x - np.clip(x, low, high)) / self.scale, -FAR, FAR)
 
     def apply(self, x: Array) -> Array:
-        return (np.clip(self.complete(x), self.low, self.high) - self.shift) / self.scale
+        x = self.complete(x)
+        within = (np.clip(x, self.low, self.high) - self.shift) / self.scale
+        beyond = self.excess(x, self.low, self.high)
+        return within + self.tail * np.sign(beyond) * np.log1p(np.abs(beyond))
 
     def overshoot(self, x: Array) -> Array:
         """How far each row lies outside the span of the training values, in scaled units."""
-        with np.errstate(over="ignore"):  # infinity is capped on the next line
-            outside = np.abs(x - np.clip(x, self.least, self.most)) / self.scale
-        return np.linalg.norm(np.minimum(np.nan_to_num(outside), FAR), axis=1)
+        return np.linalg.norm(np.nan_to_num(self.excess(x, self.least, self.most)), axis=1)
 
 
-def learn_scaling(
-    x: Array, columns: list[Column], strays: list[Stray], standardize: bool
-) -> Scaling:
+class Summary(NamedTuple):
+    """Of one column. The fields are Scaling's."""
+
+    shift: float
+    scale: float
+    fill: float
+    low: float
+    high: float
+    tail: float = 0.0
+    least: float = -np.inf
+    most: float = np.inf
+
+
+def without_tails(cells: Array, group_size: int) -> Array:
+    """The cells that set a column's scale. A few far ones would otherwise set it alone."""
+    shares = [TAIL_SHARE, 1 - TAIL_SHARE]
+    low, high = np.quantile(np.unique(cells), shares, method="nearest")
+    common, rare = split_rare(cells[(low <= cells) & (cells <= high)])
+    n_far = min(MIN_GROUP - 1, int(MAX_TAIL_SHARE * len(rare)))
+    rare = rare[n_far : len(rare) - n_far]
+    return np.concatenate([common, rare]) if len(rare) >= group_size else common
+
+
+def summarise_constant(value: float) -> Summary:
+    """With no spread to go by, a cell is scaled to -1, 0 or 1: below, at or above the value."""
+    step = NEAR * max(abs(value), NEAR**2)
+    return Summary(value, step, value, low=value - step, high=value + step)
+
+
+def summarise_numbers(column: Array) -> Summary:
+    group_size = min(MIN_GROUP, len(column))  # a smaller table cannot be saved
+    may_be_missing = np.isnan(column) | (ref.are_nines(column) & (column < 0))
+    cells = column[~may_be_missing]
+    usual = without_tails(cells, group_size) if len(cells) else cells
+    if len(usual) == 0:
+        return summarise_constant(0.0)
+
+    safe = pooled(usual, group_size)
+    fill = float(np.median(safe))
+    filled = np.concatenate([usual, np.full(may_be_missing.sum(), fill)])
+    (shift,), (std,) = ref.standardization(filled[:, None])
+    if np.ptp(usual) < std:  # a constant column's "std" exceeds its range
+        return summarise_constant(fill)
+    # No cell lies further out than group_size times the mean of its group.
+    offsets = group_size * (pooled(cells, group_size) - shift)
+    least, most = shift + min(offsets.min(), -std), shift + max(offsets.max(), std)
+    return Summary(shift, std, fill, safe.min(), safe.max(), 1.0, least, most)
+
+
+def summarise_category(column: Array) -> Summary:
+    return Summary(column.mean(), 1.0, fill=0.0, low=0.0, high=1.0)
+
+
+def learn_scaling(x: Array, columns: list[Column], standardize: bool) -> Scaling:
     """Numeric columns get a variance of 1 on average. The 0 or 1 of a category keeps its size."""
-    is_gap = np.isnan(x) | ref.is_stray(x, strays)
-    fill = np.ma.median(np.ma.masked_array(x, is_gap), axis=0).filled(0.0)
-    x = np.where(is_gap, fill, x)
-
-    tail = CLIPPED_SHARE if standardize else 0.0
-    shares = [tail, 1 - tail, 0.0, 1.0]
-    limits = [np.quantile(np.unique(values), shares, method="nearest") for values in x.T]
-    low, high, least, most = np.transpose(limits)
-    shift, std = ref.standardization(np.clip(x, low, high))
-
-    widths = [column.width for column in columns]
-    is_numeric = np.repeat([column.kind != "category" for column in columns], widths)
-    varies = is_numeric & (high - low > std)  # a constant column's "std" exceeds its range
-    scale = np.where(is_numeric, std, 1.0)
+    kinds = np.repeat([column.kind for column in columns], [column.width for column in columns])
+    summaries = [
+        summarise_category(cells) if kind == "category" else summarise_numbers(cells)
+        for kind, cells in zip(kinds, x.T, strict=True)
+    ]
+    scaling = Scaling(*np.transpose(summaries))
+    varies = scaling.tail > 0
     if varies.any():
-        std = std[varies]
+        std, span = scaling.scale[varies], (scaling.high - scaling.low)[varies]
         # A column that is nearly always the same would be blown up by its tiny standard deviation.
-        at_least = (high - low)[varies] / STDS_IN_RANGE if standardize else std.max()
-        unit = np.maximum(std, at_least)
-        scale[varies] = unit * np.sqrt(np.mean((std / unit) ** 2))
-
-    scaling = Scaling(shift, scale, fill, low, high, least, most, strays=[])
-    rounded = [Stray(j, scaling.magnitude(value)[j], fill[j]) for j, value, _ in strays]
-    return scaling._replace(strays=rounded)
+        unit = np.maximum(std, span / STDS_IN_RANGE if standardize else std.max())
+        scaling.scale[varies] = unit * np.sqrt(np.mean((std / unit) ** 2))
+    return scaling
 
 
-def with_class_medians(x: Array, y: Array, strays: list[Stray]) -> Array:
-    """Fill a labeled row's stray from its own class; the column's median may lie in another."""
-    is_stray, filled = ref.is_stray(x, strays), x.copy()
-    for k, j in product(range(y.max() + 1), {stray.column for stray in strays}):
-        if np.any(is_usual := (y == k) & ~is_stray[:, j] & ~np.isnan(x[:, j])):
-            filled[(y == k) & is_stray[:, j], j] = np.median(x[is_usual, j])
-    return filled
+def with_class_medians(x: Array, y: Array, scaling: Scaling) -> Array:
+    """Fill a labeled row's gap from its own class, since the column's median may lie in another."""
+    filled = np.ma.masked_array(x, np.isnan(x) | scaling.is_marker(x), copy=True)
+    for k in range(y.max() + 1):
+        filled[y == k] = filled[y == k].filled(np.ma.median(filled[y == k], axis=0).filled(np.nan))
+    return filled.filled(np.nan)
 
 
-def warn_of_strays(x: Array, strays: list[Stray], columns: list[Column], names: list[Any]) -> None:
+def warn_of_markers(x: Array, scaling: Scaling, columns: list[Column], names: list[Any]) -> None:
     owner = np.repeat(np.arange(len(columns)), [column.width for column in columns])
-    is_stray = ref.is_stray(x, strays)
-    counts = is_stray.sum(axis=0)
+    is_marker = scaling.is_marker(x)
+    counts = is_marker.sum(axis=0)
     found = []
     for j in np.flatnonzero(counts):
-        row = np.argmax(is_stray[:, j])
+        row = np.argmax(is_marker[:, j])
         found.append(
             f"column {names[owner[j]]!r} has {counts[j]}, first {x[row, j]:g} in row {row}"
         )
     if found:
         warnings.warn(
-            f"X has values far from all others, taken for missing: {first_few(found)}. If they are"
-            " real, take the column's logarithm",
+            f"X has negative runs of nines far from the other values, which are taken for missing:"
+            f" {first_few(found)}",
             stacklevel=4,
         )

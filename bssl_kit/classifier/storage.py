@@ -12,15 +12,16 @@ import numpy as np
 from bssl_kit import archive
 from bssl_kit.classifier import old_formats
 from bssl_kit.classifier.acquisition import LabeledRows
-from bssl_kit.classifier.columns import Column
+from bssl_kit.classifier.columns import MIN_GROUP, Column
 from bssl_kit.classifier.diagnosis import Diagnosis
 from bssl_kit.classifier.novelty import NoveltyDetector
 from bssl_kit.classifier.prediction import Predictor
 from bssl_kit.classifier.scaling import Scaling
-from bssl_ref import Array, Model, Stray, as_vector, require
+from bssl_ref import Array, Model, as_vector, require
 
-FORMAT = 3
-SCALING = ("shift", "scale", "fill", "low", "high", "least", "most")
+FORMAT = 4
+FIRST_WITHOUT_ROWS = 3
+SCALING = ("shift", "scale", "fill", "low", "high", "tail", "least", "most")
 GROUPS = ("centres", "variance", "has_label", "usual_gap", "widest_gap")
 SHARES = ("label_shares", "predicted_shares")
 
@@ -80,6 +81,8 @@ def unpack_diagnosis(saved: dict[str, Any], classes: Array) -> Diagnosis:
 def pack(estimator: Any) -> dict[str, Any]:
     """The arrays to write."""
     predictor, columns = estimator.predictor_, estimator.columns_
+    n_rows = predictor.model.settings.n_labeled + predictor.model.settings.n_unlabeled
+    require(n_rows >= MIN_GROUP, f"a fit to under {MIN_GROUP} rows would give them away if saved")
     if predictor.detector.holds_rows:
         predictor, columns = old_formats.without_rows(predictor, columns)
     described = {
@@ -90,7 +93,7 @@ def pack(estimator: Any) -> dict[str, Any]:
         "columns": list(getattr(estimator, "feature_names_in_", [])),
         "column_names": estimator.column_names_,
         "encoding": [asdict(column) for column in columns],
-        "strays": predictor.scaling.strays,
+        "strays": getattr(predictor.scaling, "strays", None),  # only from an older format
         "labeled": {"positions": estimator.labeled_.positions, "crc": estimator.labeled_.crc},
         "diagnosis": estimator.diagnosis_ and pack_diagnosis(estimator.diagnosis_),
         "seed": predictor.model.seed,
@@ -110,12 +113,16 @@ def unpack(file: archive.Arrays) -> tuple[dict[str, Any], dict[str, Any]]:
     """The estimator's arguments, and its fitted attributes."""
     arrays = archive.under("classifier", file)
     described = json.loads(str(arrays["description"]))
-    is_old = bool(file.get("format", 1) < FORMAT)
+    version = file.get("format", 1)
+    is_old = bool(version < FIRST_WITHOUT_ROWS)
     if is_old:
         arrays, described = old_formats.convert(arrays, described)
+    if version < FORMAT:
+        arrays["tail"] = np.zeros_like(arrays["shift"])
 
-    strays = [Stray(*stray) for stray in described["strays"]]
-    scaling = Scaling(**{key: arrays[key] for key in SCALING}, strays=strays)
+    scaling = Scaling(**{key: arrays[key] for key in SCALING})
+    if described["strays"] is not None:
+        scaling = old_formats.OldScaling(**vars(scaling), strays=described["strays"])
     groups: dict[str, Any] = {key: arrays[f"groups/{key}"] for key in GROUPS}
     detector = NoveltyDetector(**groups, holds_rows=is_old)
     params, settings = archive.unpack_networks("param", file), archive.unpack_settings(file)

@@ -212,6 +212,17 @@ def test_a_model_saved_in_a_later_format_still_predicts_as_it_did(version):
     assert model.score(MIXED, NAMES[TRUTH]) > 0.97
 
 
+def test_a_model_saved_with_strays_predicts_as_it_did_even_when_saved_again(tmp_path):
+    model = BSSLClassifier.load(ROOT / "tests/stored/classifier_format_3_strays.npz")
+    expected = archive.read(ROOT / "tests/stored/classifier_format_3_strays_predictions.npz")
+    model.save(tmp_path / "model.npz")
+    for loaded in model, BSSLClassifier.load(tmp_path / "model.npz"):
+        np.testing.assert_allclose(
+            loaded.predict_proba(expected["x"]), expected["probs"], atol=1e-9
+        )
+        np.testing.assert_allclose(loaded.novelty(expected["x"]), expected["novelty"], atol=1e-6)
+
+
 def test_the_manuals_examples_run(monkeypatch):
     monkeypatch.setattr("bssl_kit.classifier.BSSLClassifier", small)
     manual, names = (ROOT / "docs/classifier.md").read_text(encoding="utf-8"), {"X": X, "y": Y}
@@ -253,7 +264,7 @@ def test_a_saved_model_keeps_its_columns_prior_and_diagnosis(classes, tmp_path):
     model = small(steps=2, class_prior=prior, standardize=False).fit(MIXED, labels)
     assert model.classes_.tolist() == classes.tolist()
     model.save(tmp_path / "model.npz")
-    assert archive.read(tmp_path / "model.npz")["format"] == 3
+    assert archive.read(tmp_path / "model.npz")["format"] == 4
     loaded = BSSLClassifier.load(tmp_path / "model.npz")
     assert loaded.get_params() == model.get_params() and loaded.diagnose() == model.diagnose()
     for method in "predict_proba", "predict", "novelty":

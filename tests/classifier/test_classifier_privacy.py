@@ -50,6 +50,43 @@ def test_no_row_is_in_the_file_or_in_the_fitted_model(name, tmp_path):
     assert not any(row.tobytes() in in_memory for row in x)
 
 
+def with_cells(cells, among):
+    column = np.resize(np.array(among, dtype=float), 150)
+    column[50 : 50 + len(cells)] = cells
+    return column
+
+
+AMOUNTS = [73512.25, -18250.75, 40961.5, 977.125, 5210.375, 66019.0, 12.0625, 30303.5, 8118.75]
+
+
+@pytest.mark.parametrize("among", [[np.nan], [0], [0, 1], [1, 2, 3, np.nan], ROWS[:, 0]], ids=len)
+@pytest.mark.parametrize("n_cells", [1, 2, 3, 4, 5, 6, 9])
+def test_no_rare_cell_is_in_the_file_nor_a_multiple_that_gives_it_away(among, n_cells, tmp_path):
+    column = with_cells(AMOUNTS[:n_cells], among)
+    file = saved(small(steps=1).fit(column[:, None], Y), tmp_path)
+    arrays = [a.ravel() for key, a in file.items() if "classifier/" in key and a.dtype == float]
+    stored = np.concatenate([*arrays, numbers_in(str(file["classifier/description"]))])
+    stored = np.r_[stored, file["classifier/shift"] + file["classifier/scale"] * stored]
+    values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    for count in 1, 2, 4, 5, 150:  # a mean over that many rows, of which the others are 0
+        assert not np.isclose(count * stored[:, None], values[counts < 5], 1e-9, 0).any()
+
+
+@pytest.mark.parametrize("among", [[np.nan], [0], [1, 2, 3]], ids=len)
+def test_four_rare_cells_leave_no_trace_in_the_scaling(among, tmp_path):
+    tables = [np.c_[X, with_cells(cells, among)] for cells in (AMOUNTS[:4], AMOUNTS[4:8])]
+    first, second = (saved(small(steps=1).fit(x, Y), tmp_path) for x in tables)
+    for key in "shift", "scale", "fill", "low", "high", "least", "most":
+        np.testing.assert_array_equal(first[f"classifier/{key}"], second[f"classifier/{key}"])
+
+
+def test_a_fit_to_four_rows_predicts_but_is_not_saved(tmp_path):
+    model = small().fit(X[[0, 1, 3, 4]], [0, 1, 0, 1])
+    assert model.predict(X[[6, 7]]).tolist() == [0, 1]
+    with pytest.raises(ValueError, match="under 5 rows"):
+        model.save(tmp_path / "model.npz")
+
+
 def numbers_in(description):
     numbers = []
     json.loads(description, parse_float=lambda text: numbers.append(float(text)))
@@ -84,7 +121,7 @@ def test_an_old_file_loses_its_rows_when_saved_again(version, table, tmp_path):
         scaled = old["classifier/atlas/rows"]
         rows = np.r_[rows, old["classifier/shift"] + old["classifier/scale"] * scaled]
     file = saved(model, tmp_path)
-    assert file["format"] == 3 and distance_to_rows(file, rows) > 0.01
+    assert file["format"] == 4 and distance_to_rows(file, rows) > 0.01
     again = BSSLClassifier.load(tmp_path / "model.npz")
     assert np.array_equal(again.predict(table), model.predict(table))
     assert set(model.query(table, 141)) == set(range(9, 150))

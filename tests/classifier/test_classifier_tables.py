@@ -32,7 +32,7 @@ def encoded(table, like=None):
 
 
 def scaled(x, standardize=True):
-    return learn_scaling(x, [columns.Column("number")] * x.shape[1], [], standardize).apply(x)
+    return learn_scaling(x, [columns.Column("number")] * x.shape[1], standardize).apply(x)
 
 
 def texts(marker):
@@ -141,7 +141,7 @@ def test_integer_labels_beside_gaps_stay_integers(first, dtype):
 
 
 ROWS = [[1.0, "b", True], [None, "a", False], [4.0, None, True], [2.0, "b", None]]
-BY_HAND = [[1, 0, 0, 1, 1], [2, 0, 1, 0, 0], [4, 1, 0, 0, 1], [2, 0, 0, 1, 1]]
+BY_HAND = [[1, 0, 0, 1, 1], [0, 0, 1, 0, 0], [4, 1, 0, 0, 1], [2, 0, 0, 1, 1]]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ BY_HAND = [[1, 0, 0, 1, 1], [2, 0, 1, 0, 0], [4, 1, 0, 0, 1], [2, 0, 0, 1, 1]]
 )
 def test_numbers_text_booleans_and_gaps_are_encoded_as_by_hand(table, every_category_kept):
     x = encoded(table)
-    scaling = learn_scaling(x, [columns.Column("number")] * 5, [], standardize=True)
+    scaling = learn_scaling(x, [columns.Column("number")] * 5, standardize=True)
     assert scaling.complete(x).tolist() == BY_HAND
 
 
@@ -243,11 +243,11 @@ def test_scaling_ignores_units_and_the_order_of_columns():
 def test_without_standardizing_the_columns_keep_their_relative_scales():
     x = X * [1, 100]
     ratio = scaled(x, standardize=False).std(axis=0) / x.std(axis=0)
-    assert ratio[0] == pytest.approx(ratio[1])
+    assert ratio[0] == pytest.approx(ratio[1], rel=0.01)  # the tails are drawn in a little
 
 
 @pytest.mark.parametrize("n_cells", [1, 3, 30])
-def test_a_stray_is_named_and_taken_for_missing(n_cells):
+def test_a_marker_is_named_and_taken_for_missing(n_cells):
     table = FRAME.copy()
     table.iloc[5 : 5 + n_cells, 1] = -9999
     with pytest.warns(UserWarning, match=f"column '=A1' has {n_cells}, first -9999 in row 5"):
@@ -271,4 +271,4 @@ def test_a_rare_far_class_is_not_taken_for_a_sentinel(recwarn):
     x = X + 1000 * is_rare[:, None]
     model = small().fit(x, first_labels(is_rare.astype(int), 4))
     assert model.predict_proba(x[is_rare])[:, 1].min() > 0.7
-    assert not any("far from all others" in str(warning.message) for warning in recwarn)
+    assert not any("taken for missing" in str(warning.message) for warning in recwarn)

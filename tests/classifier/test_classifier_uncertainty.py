@@ -76,10 +76,10 @@ def test_whitening_makes_the_classes_round(monkeypatch):
 def test_the_prior_pulls_on_a_weight_that_the_rows_never_use(min_rows, counted, monkeypatch):
     """Only the KL depends on the weights out of a dead unit: (mean^2 + var - log var - 1) / 2."""
     monkeypatch.setattr(guided, "MIN_ROWS", min_rows)
-    model = init_model(X[:9], Y[:9], X[9:], hidden=(4,))
+    model = init_model(X[:9], Y[:9], X[9:], hidden=(4,), batch_size=16)
     _, biases, means, _ = model.params["p_y"]
     biases[0] = -1000
-    loss = guided.guided_loss(model, X, np.eye(3)[TRUTH], batch_size=16)
+    loss = guided.guided_loss(model, X, np.eye(3)[TRUTH])
     gradient = grad(lambda params: loss({k: list(a) for k, a in params.items()}, 0))(model.params)
     variances = np.exp(model.params["p_y_log_var"][2][0])
     np.testing.assert_allclose(gradient["p_y"][2][0], means[0] / counted)

@@ -92,8 +92,8 @@ def test_the_linear_model_is_scikit_learns_on_flags_and_the_radius():
     offsets = np.c_[numbers - numbers.mean(axis=0), flag - 0.1]
     radius = np.linalg.norm(offsets, axis=1)
     inputs = np.c_[offsets, (radius - radius.mean()) / radius.std()]
-    theirs = needs("sklearn.linear_model", "classifier").LogisticRegression(C=0.5, tol=1e-8)
-    expected = theirs.fit(inputs[:12], y).predict_proba(inputs[12:])
+    theirs = needs("sklearn.linear_model", "classifier").LogisticRegression(tol=1e-8)
+    expected = theirs.fit(inputs[:12], y, np.full(12, 0.5)).predict_proba(inputs[12:])
 
     ours = consistency.fit_linear(x[:12], y, x[12:], 3)
     np.testing.assert_allclose(ours.probs(x[12:]), expected, atol=1e-3)
@@ -132,7 +132,7 @@ PENCIL = {
     "p_x": [np.zeros((1, 2)), np.zeros(2)],
     "p_y": [np.zeros((2, 2)), np.log([1.0, 3])],
 }
-LINEAR = consistency.LinearModel(
+LINEAR = consistency.LogisticModel(
     consistency.Features(np.zeros(1), np.ones(1)),
     layer=[np.array([[0.0, 1], [0, 0]]), np.array([0.0, -1])],
     shares=np.array([0.7, 0.3]),
@@ -144,7 +144,7 @@ DATA = {"x_labeled": np.ones((1, 1)), "y_labeled": [0], "x_unlabeled": np.array(
 def terms_of(params):
     noise = ref.draw_noise(params, DATA, 1, np.random.default_rng(0))
     arguments = params, DATA, noise, SETTINGS, FixedNoise(), 0.15
-    return consistency.consistent_objective(*arguments, linear=LINEAR)
+    return consistency.ConsistentObjective(LINEAR)(*arguments)
 
 
 def penalties_on_q(slope):

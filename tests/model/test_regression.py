@@ -11,13 +11,19 @@ from autograd import grad
 from helpers import ROOT, needs
 
 import bssl_ref as ref
-from bssl_kit import regression
-from bssl_kit.linear import RIDGES, fit_linear
-from bssl_kit.regression import Regression, log_predictive, sample_predictive, train_regression
+from bssl_kit.regression import (
+    bounds,
+    log_predictive,
+    sample_predictive,
+    train_regression,
+    training,
+)
+from bssl_kit.regression.linear import RIDGES, fit_linear
+from bssl_kit.regression.prediction import Regression
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-D, Z, C, BL, BU = 3, 2, regression.N_COMPONENTS, 5, 6
+D, Z, C, BL, BU = 3, 2, bounds.N_COMPONENTS, 5, 6
 SETTINGS = ref.Settings(n_labeled=17, n_unlabeled=50, alpha=1.3, labeled_weight=2.5)
 RNG = np.random.default_rng(0)
 DATA = {
@@ -49,13 +55,13 @@ def log_joint_normal(rows, covariance):
 )
 def test_every_gradient_entry_matches_central_differences(bayesian, generative, kl):
     rng = np.random.default_rng(1)
-    fresh = regression.init_params(D, Z, (4,), rng, bayesian=bayesian, generative=generative)
+    fresh = training.init_params(D, Z, (4,), rng, bayesian=bayesian, generative=generative)
     vector = ref.as_vector(fresh) + 0.3 * rng.normal(size=len(ref.as_vector(fresh)))
-    noise = regression.draw_noise(fresh, DATA, rng)
+    noise = bounds.draw_noise(fresh, DATA, rng)
     settings = replace(SETTINGS, kl=kl, kl_z_weight=0.7, min_variance=0.3)
 
     def f(v):
-        return regression.objective(ref.unflatten(v, fresh), DATA, noise, settings)
+        return bounds.objective(ref.unflatten(v, fresh), DATA, noise, settings)
 
     numeric = np.array([f(vector + h) - f(vector - h) for h in 1e-6 * np.eye(len(vector))]) / 2e-6
     np.testing.assert_allclose(grad(f)(vector), numeric, rtol=1e-6, atol=1e-7 * abs(numeric).max())
@@ -91,7 +97,7 @@ def output_for(var, ceiling, floor=0.0):
 
 
 def output_for_y(var):
-    return output_for(var, regression.MAX_Y_VARIANCE, regression.MIN_Y_VARIANCE)
+    return output_for(var, bounds.MAX_Y_VARIANCE, bounds.MIN_Y_VARIANCE)
 
 
 def linear_gaussian(generative=True):
@@ -122,8 +128,8 @@ def both_bounds(params, noise, kl):
     x_l, y_l, x_u = DATA.values()
     y_noise, z_noise = noise["y_unlabeled"], noise["z_unlabeled"]
     return (
-        regression.labeled_elbo(params, w_y, x_l, y_l, noise["z_labeled"], settings),
-        regression.unlabeled_elbo(params, w_y, x_u, y_noise, z_noise, settings),
+        bounds.labeled_elbo(params, w_y, x_l, y_l, noise["z_labeled"], settings),
+        bounds.unlabeled_elbo(params, w_y, x_u, y_noise, z_noise, settings),
     )
 
 
@@ -140,9 +146,9 @@ def corner_noise(y_noise):
 @pytest.mark.parametrize("kl", ["sampled", "analytic"])
 def test_both_bounds_equal_the_log_evidence_at_the_exact_posterior(kl):
     params, covariance, _, _ = linear_gaussian()
-    any_noise = regression.draw_noise(params, DATA, np.random.default_rng(0))
-    bounds = both_bounds(params, any_noise if kl == "sampled" else corner_noise(0.7), kl)
-    for bound, expected in zip(bounds, log_evidence(covariance), strict=True):
+    any_noise = bounds.draw_noise(params, DATA, np.random.default_rng(0))
+    both = both_bounds(params, any_noise if kl == "sampled" else corner_noise(0.7), kl)
+    for bound, expected in zip(both, log_evidence(covariance), strict=True):
         np.testing.assert_allclose(bound, expected, rtol=1e-10)
 
 
@@ -177,7 +183,7 @@ def test_the_objective_weighs_its_terms_as_eq_9_and_16_do():
     log_q = log_normal(DATA["y_labeled"][:, 0], DATA["x_labeled"] @ y_weights, y_var)
     weight_kl = np.sum(ref.flatten(params["p_y"]) ** 2 + np.exp(-2) + 2 - 1) / 2
     expected = 2.5 * 17 * labeled.mean() + 50 * unlabeled.mean() + 1.3 * log_q.mean() - weight_kl
-    assert regression.objective(params, DATA, noise, SETTINGS) == pytest.approx(expected)
+    assert bounds.objective(params, DATA, noise, SETTINGS) == pytest.approx(expected)
 
 
 def in_other_units(params):
@@ -233,7 +239,7 @@ def test_a_rows_density_ignores_the_other_rows():
 
 def test_memory_does_not_grow_with_the_chains():
     rng = np.random.default_rng(0)
-    params = regression.init_params(D, Z, (64, 64), rng, bayesian=True, generative=True)
+    params = training.init_params(D, Z, (64, 64), rng, bayesian=True, generative=True)
     tracemalloc.start()
     log_predictive(in_other_units(params), np.zeros((1, D)), [0], chains=2000, gibbs_steps=1)
     peak = tracemalloc.get_traced_memory()[1]
@@ -266,7 +272,7 @@ def test_the_linear_models_density_is_a_ratio_of_marginal_likelihoods(n, d):
 
 def test_rows_that_only_one_model_explains_give_laplaces_rule_of_succession():
     linear = np.array([0.0] * 2 + [-1000.0] * 6)
-    assert regression.weigh_linear(linear, -1000 - linear) == pytest.approx(3 / 10, abs=1e-4)
+    assert training.weigh_linear(linear, -1000 - linear) == pytest.approx(3 / 10, abs=1e-4)
 
 
 def test_draws_follow_the_density_of_the_mixture():

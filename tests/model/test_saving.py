@@ -14,12 +14,10 @@ from bssl_kit.consistency import train_consistent
 
 SIX = ref.SIX_X, ref.SIX_Y
 SMALL = {"hidden": (8,), "steps": 5}
-MARKED = np.r_[MOONS, [[0, -9999]]]
 MODELS = {
     "SSLAPD": fit,
     "SSLPE": lambda: fit(bayesian=False, hidden=(), kl="sampled", alpha=3),
     "Bernoulli": lambda: fit(SIX[0] > 0.3, u=MOONS > 0.3, likelihood="bernoulli"),
-    "with a stray": lambda: fit(u=MARKED),
     "untrained": lambda: ref.init_model(*SIX, hidden=[np.int8(4)]),
     "consistent": lambda: train_consistent(*SIX, MOONS, **SMALL),
     "M2": lambda: train_m2(*SIX, MOONS, **SMALL),
@@ -33,14 +31,12 @@ def path(tmp_path):
     return tmp_path / "model.npz"
 
 
-@pytest.mark.filterwarnings("ignore:.*far from all others")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_loaded_model_predicts_bit_for_bit_the_same(name, path):
     model = MODELS[name]()
     save_model(path, model)
     loaded = load_model(path)
-    x = MARKED if model.strays else MOONS
-    assert np.array_equal(ref.predict_proba(loaded, x), ref.predict_proba(model, x))
+    assert np.array_equal(ref.predict_proba(loaded, MOONS), ref.predict_proba(model, MOONS))
     assert loaded.settings == model.settings
 
 
@@ -91,7 +87,7 @@ def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
         ({"scale": np.zeros(2)}, "not positive"),
         ({"strays": [[5, 1, 1]]}, "no column 5"),
         ({"setting/likelihood": "poisson"}, "gaussian or bernoulli"),
-        ({"format": 4}, "upgrade"),
+        ({"format": 5}, "upgrade"),
         ({"model": "sslapd", "format": 1}, "not a file that save_model wrote"),
         ({"model": "classifier"}, "BSSLClassifier.load"),
     ],
@@ -131,8 +127,11 @@ def test_the_stored_model_predicts_as_it_did():
     np.testing.assert_allclose(ref.predict_proba(model, expected["x"]), expected["probs"])
 
 
-def test_a_model_that_was_saved_with_strays_predicts_as_it_did():
-    model = load_model(ROOT / "tests/stored/model_format_3_strays.npz")
+def test_a_model_that_was_saved_with_strays_predicts_as_it_did_even_when_saved_again(path):
+    stored = load_model(ROOT / "tests/stored/model_format_3_strays.npz")
     expected = archive.read(ROOT / "tests/stored/model_format_3_strays_predictions.npz")
-    np.testing.assert_allclose(ref.predict_proba(model, expected["x"]), expected["probs"])
-    np.testing.assert_allclose(ref.uncertainty(model, expected["x"]).total, expected["total"])
+    save_model(path, stored)
+    for model in stored, load_model(path):
+        np.testing.assert_allclose(ref.predict_proba(model, expected["x"]), expected["probs"])
+        np.testing.assert_allclose(ref.uncertainty(model, expected["x"]).total, expected["total"])
+    assert ref.train(*SIX, MOONS, resume=stored, steps=201).adam.step == 201

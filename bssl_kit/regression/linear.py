@@ -14,8 +14,6 @@ import numpy as np
 
 from bssl_ref import Array
 
-__all__: list[str] = []
-
 RIDGES = np.logspace(-6, 6, 49)
 
 
@@ -23,7 +21,7 @@ def with_intercept(x: Array) -> Array:
     return np.column_stack([x, np.ones(len(x))])
 
 
-class LinearModel(NamedTuple):
+class LinearPosterior(NamedTuple):
     """The posterior over w. Its precision is x^T x + ridge I, over the noise variance."""
 
     mean: Array  # (D + 1,)
@@ -54,17 +52,17 @@ class LinearModel(NamedTuple):
         return location + scale * rng.standard_t(self.dof, (n, len(x)))
 
 
-def fit_linear(x: Array, y: Array) -> LinearModel:
+def fit_linear(x: Array, y: Array) -> LinearPosterior:
     x, n = with_intercept(x), len(x)
     left, singular_values, axes = np.linalg.svd(x, full_matrices=False)
     eigenvalues = singular_values**2
 
-    def fit(ridge: float) -> LinearModel:
+    def fit(ridge: float) -> LinearPosterior:
         mean = (y @ left * singular_values / (eigenvalues + ridge)) @ axes
         squares = np.sum((y - x @ mean) ** 2) + ridge * np.sum(mean**2)
-        return LinearModel(mean, axes, eigenvalues, ridge, squares / n, dof=n)
+        return LinearPosterior(mean, axes, eigenvalues, ridge, squares / n, dof=n)
 
-    def log_marginal_likelihood(model: LinearModel) -> float:
+    def log_marginal_likelihood(model: LinearPosterior) -> float:
         """Up to a constant."""
         log_det = np.sum(np.log1p(eigenvalues / model.ridge))
         return -(n * np.log(model.noise_variance) + log_det) / 2
