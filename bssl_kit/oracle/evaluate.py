@@ -7,9 +7,10 @@ import numpy as np
 from autograd import grad
 
 import bssl_ref as ref
-from bssl_kit import baselines, mixture, stein
+from bssl_kit import baselines, mixture
 from bssl_kit.archive import Arrays, pack_networks, under, unpack_networks, unpack_settings
 from bssl_kit.oracle.keys import TERMS
+from bssl_kit.stein import plain as stein
 from bssl_ref import Array, Params, Settings
 
 COMPUTED = ("value/", "output/", "grad/")

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from bssl_kit import mixture, stein
+from bssl_kit import mixture
 from bssl_kit.oracle.mistakes.entry import CONVENTION, enter, replaces
 from bssl_kit.oracle.mistakes.patching import rescaled
+from bssl_kit.stein import plain as stein
 from bssl_ref import Array
 
 SVGD, MIXTURE = ("svgd",), ("mixture",)

@@ -7,7 +7,6 @@ from itertools import takewhile
 import numpy as np
 
 import bssl_ref as ref
-from bssl_kit import stein
 from bssl_kit.archive import Arrays
 from bssl_kit.oracle import evaluate
 from bssl_kit.oracle.differences import agrees, pattern, worst_entry
@@ -16,6 +15,7 @@ from bssl_kit.oracle.mistakes.entry import CONSTANT, Mistake
 from bssl_kit.oracle.mistakes.patching import Function, Patch, patched
 from bssl_kit.oracle.mistakes.planting import planted
 from bssl_kit.oracle.report import Report, blame, doubt, fail, some
+from bssl_kit.stein import plain as stein
 from bssl_ref import Array
 
 # docs/format.md explains the tolerances.

@@ -13,8 +13,8 @@ import numpy as np
 
 from bssl_kit.log_prob import Target
 from bssl_kit.mixture import seed_components
-from bssl_kit.thinning import Draws
-from bssl_kit.whitening import Whitening, fit_whitening
+from bssl_kit.stein.thinning import Draws
+from bssl_kit.stein.whitening import Whitening, fit_whitening
 from bssl_ref import Array, standardization
 
 __all__: list[str] = []

@@ -14,7 +14,7 @@ from __future__ import annotations
 import numpy as np
 
 from bssl_kit.log_prob import Target
-from bssl_kit.whitening import fit_whitening
+from bssl_kit.stein.whitening import fit_whitening
 from bssl_ref import Array
 
 __all__: list[str] = []
