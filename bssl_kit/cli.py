@@ -1,12 +1,11 @@
 """The bssl-ref command."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib.metadata import distributions
 from pathlib import Path
 
 from bssl_kit import archive
@@ -47,7 +46,7 @@ def classify(args: argparse.Namespace) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: run.say(f"Warning: {message}")
-        run.classify(args.file, args.label, args.out, args.ask)
+        run.classify(args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="bssl-ref",
         description="Check an implementation against the reference, or classify a table.",
     )
+    version = next((found.version for found in distributions(name="bssl-ref")), "(not installed)")
+    parser.add_argument("--version", action="version", version=f"bssl-ref {version}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("cases", help="write the standard cases").add_argument("dir", type=Path)
     commands.add_parser("show", help="list a file's keys").add_argument("file", type=Path)
@@ -67,9 +68,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     checker.add_argument("results", type=Path, nargs="?", help="your results for the case")
     table = commands.add_parser("classify", help="predict the missing labels of a CSV file")
     table.add_argument("file", type=Path, help="a table with a header, and a few rows labeled")
-    table.add_argument("--label", default="label", metavar="NAME", help="the column of labels")
+    table.add_argument("--label", metavar="NAME", help="the column of labels; by default, label")
     table.add_argument("--out", type=Path, metavar="FILE", help="by default, *_predictions.csv")
     table.add_argument("--ask", type=int, default=0, metavar="N", help="list N rows to label next")
+    table.add_argument("--ignore", action="append", metavar="COLUMN", help="leave a column out")
+    table.add_argument("--encoding", metavar="NAME", help="such as cp1252; by default, a guess")
     args = parser.parse_args(argv)
     try:
         if args.command == "check":

@@ -1,19 +1,19 @@
 """Turn a user's table into numbers and back, and refuse the columns that are ambiguous."""
 
-from __future__ import annotations
-
 import datetime
 import re
 import unicodedata
 import warnings
 from collections import Counter
 from dataclasses import dataclass
+from itertools import compress
 from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils.validation import check_array
 
+from bssl_kit.classifier import numerals
 from bssl_kit.classifier.labels import fold, is_missing
 from bssl_ref import Array, require
 
@@ -21,8 +21,6 @@ MAX_CATEGORIES = 100
 MIN_GROUP = 5  # a fit remembers no category, and no group of rows, that has fewer rows than this
 MISSING = ""  # the category of a missing cell
 
-# Numbers as people write them, such as 3,600 or $12 or 5% or 70 kg, which float() may refuse.
-NUMBER = re.compile(r"[-+−($€£¥\s]*[.,]?\d[\d\s.,'’]*(e[-+]?\d+)?[%)$€£-]?( [a-z°µ]{1,3})?", re.I)
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DATE_FORMS = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?",  # 2024-01-31
@@ -30,8 +28,10 @@ DATE_FORMS = (
     r"(19|20)\d\d-(0\d|1[0-2])",  # 2024-01
     rf"(\d\d?[-. ]*)?{MONTH}[- ]+(\d\d?,? )?\d{{2,4}}",  # 31 Jan 2024, or January 31, 2024
     r"\d\d?:\d\d(:\d\d)?",  # 14:30
+    rf"\d\d?-{MONTH}",  # 31-Jan, as Excel shortens it
 )
 DATE = re.compile(rf"({'|'.join(DATE_FORMS)})([ T].*)?", re.I)
+DATE_TYPES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 class Cells(NamedTuple):
@@ -112,11 +112,6 @@ def is_number(cell: Any) -> bool:
     return True
 
 
-def is_date(cell: Any) -> bool:
-    dates = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
-    return isinstance(cell, dates) or type(cell).__name__ == "Period"
-
-
 def example(cells: Cells, is_at_fault: Any) -> str:
     """The first cell at fault, and its row."""
     present = ((row, cell) for row, cell in enumerate(map(tidy, cells.values)) if cell != MISSING)
@@ -128,7 +123,7 @@ def refuse_objects(cells: Cells) -> None:
     for row, cell in enumerate(cells.values):
         if isinstance(cell, str | bytes | float) or is_missing(cell):
             continue
-        if is_date(cell):
+        if isinstance(cell, DATE_TYPES) or type(cell).__name__ == "Period":
             raise ValueError(f"holds dates, such as {str(cell)!r} in row {row}; make them numbers")
         if not (cells.is_categorical or isinstance(cell, Number | np.bool_)):
             raise TypeError(
@@ -156,10 +151,12 @@ def read_numbers(cells: Cells) -> Array:
 
 def refuse_ambiguous_text(cells: Cells, counts: Counter[Any]) -> None:
     """Text that spells dates or numbers must not become categories unless the user says so."""
-    if share_matching(DATE, counts) >= 0.5:
+    if are_mostly(map(DATE.fullmatch, map(str, counts)), counts):
         date = example(cells, lambda cell: DATE.fullmatch(str(cell)))
         raise ValueError(f"holds dates, {date}; make them numbers")
-    if share_matching(NUMBER, counts) >= 0.5:
+    reading = numerals.read([str(cell) for cell in counts])
+    is_scale = len(counts) <= numerals.FEW and reading.unit[1].islower()  # 1st, or 36 months
+    if are_mostly(~np.isnan(reading.values), counts) and not (reading.are_names or is_scale):
         text = example(cells, lambda cell: not is_number(cell))
         raise ValueError(
             f"looks numeric but holds text, {text}; mend or empty such cells, or use"
@@ -167,17 +164,17 @@ def refuse_ambiguous_text(cells: Cells, counts: Counter[Any]) -> None:
         )
 
 
-def share_matching(pattern: re.Pattern[str], counts: Counter[Any]) -> float:
-    """Of the cells or of the distinct values, whichever is more."""
-    matching = [n for cell, n in counts.items() if pattern.fullmatch(str(cell))]
-    return max(sum(matching) / counts.total(), len(matching) / len(counts))
+def are_mostly(is_meant: Any, counts: Counter[Any]) -> bool:
+    """Whether those that are meant make up half of the cells, or half of the distinct values."""
+    meant = list(compress(counts.values(), is_meant))
+    return 2 * sum(meant) >= counts.total() or 2 * len(meant) >= len(counts)
 
 
 def learn_categories(name: Any, counts: Counter[Any]) -> Column:
     """A value that few rows share, such as a person's name, teaches nothing and is private."""
     common = {category_name(cell): cell for cell, n in counts.items() if n >= MIN_GROUP}
-    spellings = Counter(fold(category_name(cell)) for cell in counts)
-    if twins := [cell for cell in counts if spellings[fold(category_name(cell))] > 1]:
+    spellings = Counter(map(fold, common))
+    if twins := [cell for cell in common if spellings[fold(cell)] > 1]:
         message = f"column {name!r} has {twins}, which look alike but count as different"
         warnings.warn(message, stacklevel=6)  # the line that called fit
     if not common:
@@ -212,7 +209,9 @@ def encode_column(cells: Cells, column: Column) -> Array:
     if column.kind != "category":
         return read_numbers(cells)[:, None]
     position = {category_name(c): j for j, c in enumerate(column.categories) if c is not None}
-    codes = np.array([position.get(category_name(tidy(cell)), -1) for cell in cells.values])
+    alike = {fold(name): j for name, j in position.items()}  # so Yes is the yes of the fit
+    names = map(category_name, map(tidy, cells.values))
+    codes = np.array([position[n] if n in position else alike.get(fold(n), -1) for n in names])
     return codes[:, None] == np.arange(column.width)
 
 

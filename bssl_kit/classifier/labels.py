@@ -1,7 +1,5 @@
 """Read a user's labels: which rows have one, what the classes are, and their known shares."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 import warnings
@@ -22,6 +20,7 @@ PLAIN = {
 MINUS_ONE = {"-1", "−1"}
 # What programs write in a gap. Yet NA can be a continent, so it takes most rows to settle it.
 GAP_WORDS = {"na", "nan", "null", "-", "--", "---", ".", "–", "—"}
+GAPS = PLAIN | GAP_WORDS
 GAP_NUMBERS = {"-99", "-999", "-9999", *(str(2**bits - 1) for bits in (8, 16, 32, 64))}
 DOUBTFUL = {
     *("unknown", "unk", "none", "missing", "blank", "empty", "pending", "unsure", "undefined"),
@@ -105,9 +104,11 @@ def check_classes(classes: Array, codes: Array, names: list[str]) -> None:
     require(len(classes) <= MAX_CLASSES, too_many)
 
     folded = list(map(fold, classes))
-    has_other_marker = np.sum(codes < 0) > n_minus_one
+    has_both_markers = 0 < n_minus_one < np.sum(codes < 0)
+    could_be_class = has_both_markers and any(name.lstrip("+-").isdigit() for name in folded)
+    require(not could_be_class, "beside empty labels, -1 is ambiguous; empty it, or rename it")
     has_signed_class = any(re.match(r"[-+]\d", name) for name in folded)
-    if n_minus_one and (has_other_marker or has_signed_class):
+    if has_both_markers or (n_minus_one and has_signed_class):
         warnings.warn(f"{n_minus_one:,} rows have the label -1. {ambiguous}", stacklevel=CALLER)
     for name, count in zip(classes, np.bincount(codes[codes >= 0]), strict=True):
         if fold(name) in DOUBTFUL and "+" not in folded:

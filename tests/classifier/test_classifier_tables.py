@@ -75,6 +75,9 @@ def test_every_way_to_write_labels_means_the_same(labels, recwarn):
         (X, np.where(Y < 0, -1, 0), "one class"),
         (X, np.where(TRUTH > 0, 1, -1), "-1 is ambiguous"),
         (X, np.where(TRUTH > 0, 0, -1), "-1 is ambiguous"),
+        (X, np.where(Y < 0, np.nan, Y - 1), "beside empty labels, -1 is ambiguous"),
+        (X, np.ma.masked_array(TRUTH - 1, Y < 0), "beside empty labels, -1 is ambiguous"),
+        (X, ["-1", "0", "+1", ""] * 37 + ["", ""], "beside empty labels, -1 is ambiguous"),
         (X, Y + 1j, "Unknown label type"),
         (X, np.full(150, -1), "no labeled row"),
         (X, X[:, 0], "continuous"),
@@ -120,9 +123,7 @@ def test_a_real_class_of_most_rows_is_no_marker(names):
     "labels, message",
     [
         (["EU", "NA", ""] * 50, "50 of 150 rows have the label 'NA', which counts as a class"),
-        (np.where(Y < 0, np.nan, Y - 1), "3 rows have the label -1"),
-        (np.ma.masked_array(TRUTH - 1, Y < 0), "3 rows have the label -1"),
-        (["-1", "0", "1", ""] * 37 + ["", ""], "37 rows have"),
+        (["-1", "a", "b", ""] * 37 + ["", ""], "37 rows have the label -1"),
         (np.arange(150) % 5 - 2, "30 rows have"),
         (["-1", "0", "+1"] * 50, "50 rows have"),
     ],
@@ -182,6 +183,8 @@ AMBIGUOUS = {
     "mostly unknown": (["?"] * 147 + ["1", "2", "3"], "'?' in row 0"),
     "decimal commas": (["1,5", "2,5"] * 75, "'1,5' in row 0"),
     "money": (["$12", "$7"] * 75, "'$12' in row 0"),
+    "rupees": (["₹5", "₹12"] * 75, "'₹5' in row 0"),
+    "weights": ([f"{50 + row % 30}kg" for row in range(150)], "'50kg' in row 0"),
     "iso": (["2024-01-31", "2024-02-01 10:00"] * 75, "dates, such as '2024-01-31'"),
     "european": (["31.01.2024"] * 150, "dates, such as '31.01.2024'"),
     "spelled": (["Jan 31, 2024", "1-Feb-24"] * 75, "dates, such as 'Jan 31, 2024'"),
@@ -205,6 +208,10 @@ def test_one_message_lists_every_ambiguous_column_with_a_cell():
     [
         ["1st", "2nd", "3rd"],
         ["10-19", "20-29", "30-39"],
+        ["A11", "A12", "A14"],
+        ["Zone 1", "Zone 2", "Zone 5"],
+        ["(0,5]", "(5,10]", "(10,15]"],
+        ["36 months", "60 months", "72 months"],
         ["may", "june", "july"],
         pd.Categorical(["1", "2", "3+"]),
         pd.cut([1, 5, 9], 3),
@@ -217,6 +224,14 @@ def test_plain_categories_are_not_taken_for_numbers_or_dates(cells, every_catego
 def test_categories_that_look_alike_draw_a_warning(every_category_kept):
     with pytest.warns(UserWarning, match="'sex' has.*'Male', 'male'"):
         encoded(pd.DataFrame({"sex": ["Male", "male", "female"]}))
+
+
+def test_a_category_in_another_case_is_the_fits_unless_the_fit_had_both(every_category_kept):
+    new = pd.DataFrame({"a": ["Yes", "NO", "yes"]})
+    fit = pd.DataFrame({"a": ["no", "yes"]})
+    assert encoded(new, like=fit).tolist() == [[0, 1], [1, 0], [0, 1]]
+    with pytest.warns(UserWarning, match="look alike"):
+        assert encoded(new, like=new).tolist() == [[0, 1, 0], [1, 0, 0], [0, 0, 1]]
 
 
 def test_a_mixed_table_is_classified_even_with_unseen_categories(mixed):

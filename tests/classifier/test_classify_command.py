@@ -18,7 +18,8 @@ from bssl_kit.cli import main
 
 sheet = needs("bssl_kit.classifier.command.sheet", "classifier")
 
-from bssl_kit.classifier.command import features, run  # noqa: E402
+from bssl_kit.classifier.command import run  # noqa: E402
+from bssl_kit.classifier.command.table import read_table  # noqa: E402
 
 CLASSES = np.array(["007", "7", "groß"])
 SITES = np.array(["east, upper", "Zürich; 'old'", None])[np.arange(150) // 2 % 3]
@@ -57,6 +58,11 @@ def with_cell(column, cell, **style):
 
 def write(contents):
     Path("rows.csv").write_bytes(contents.encode() if isinstance(contents, str) else contents)
+
+
+def read():
+    cells = sheet.read_sheet(Path("rows.csv"), "label")
+    return read_table(cells, cells.find("label", "--label"), ignored=[])
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +120,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_ordinary_form_is_read_as_the_table_that_was_saved(form):
     write(FORMS[form])
-    table = features.read_table(sheet.read_sheet(Path("rows.csv"), "label"))
+    table = read()
     *numbers, sites = table.features.values()
     np.testing.assert_allclose(np.transpose(numbers), TABLE[NUMBERS], atol=1e-12)
     assert np.array_equal(pd.factorize(sites)[0], np.arange(150) // 2 % 3)
@@ -130,14 +136,17 @@ def test_measurements_and_categories_are_not_taken_for_identifiers_or_totals():
         "ticked": np.where(TRUTH == 1, "1", ""),
     }
     write(saved(pd.DataFrame(more).join(TABLE)))
-    table = features.read_table(sheet.read_sheet(Path("rows.csv"), "label"))
+    table = read()
     assert len(table.features) == 9 and len(table.labels) == 150 and not table.notes
 
 
 WHOLE = pd.DataFrame({"n": TRUTH, "cost": ["950"] * 7 + ["1.200"] * 143, "label": TABLE.label})
 FAULTS = {
-    "'1.200' in row 9, column 'cost', is ambiguous": saved(WHOLE, sep=";"),
-    "'1,200' in row 9, column 'cost', is ambiguous": saved(WHOLE.replace("1.200", "1,200")),
+    "'1.200' in row 9, column 'cost', is ambiguous": saved(WHOLE, sep="\t"),
+    "'1,200' in row 9, column 'cost', is ambiguous": saved(
+        WHOLE.replace("1.200", "1,200").assign(size=TABLE["size"]), sep=";"
+    ),
+    "row 152 is headed like a total": saved(TABLE.iloc[:, 3::-1].join(TABLE.label)) + "Total,1,9,9",
     "'1.200' in row 9, column 'size', is ambiguous": with_cell("size", "1.200", **GERMAN),
     "'1.5' in row 9, column 'size', is not a number": with_cell("size", "1.5", **GERMAN),
     "'#DIV/0!' in row 9, column 'size'": with_cell("size", "#DIV/0!"),
@@ -167,7 +176,7 @@ def test_a_fault_is_named_and_nothing_is_written(cause, capsys):
 
 
 def test_a_file_past_the_limit_is_refused_unread(capsys, monkeypatch):
-    os.truncate("rows.csv", 250_000_001)
+    os.truncate("rows.csv", 50_000_001)
     monkeypatch.setattr(Path, "read_bytes", None)
     assert main(["classify", "rows.csv"]) == 2 and "limit" in capsys.readouterr().err
 
@@ -186,7 +195,7 @@ def classified(*options, **style):
 
 
 def test_the_report_says_what_was_read_left_out_and_doubted(capsys):
-    table = TABLE.assign(id=range(150), cost=TABLE.cost.mask(TABLE.index == 30, -99999))
+    table = TABLE.assign(id=range(150))
     table.loc[11, "label"] = "gorß"
     write(saved(table) + "Total\n")
     classified()
@@ -196,7 +205,6 @@ def test_the_report_says_what_was_read_left_out_and_doubted(capsys):
         "4 features: size, höhe, cost, site",
         "Left out row 152: it is a total",
         "Left out column 6, 'id': it identifies the rows",
-        "for missing, such as '-99999.0' in row 32, column 'cost'",
         "Labels of '007': 3",
         "Labels of 'gorß': 1, only in row 13: is it mistyped?",
         "Trust that",
@@ -241,6 +249,56 @@ def test_its_own_results_are_no_features_for_the_next_run():
     assert classified().equals(first)
 
 
+def test_no_cell_is_a_formula_under_another_separator_or_with_a_wide_sign():
+    notes = np.resize(["a;=1+1", "＝1+1", 'b\t"@A1', "c\n-A1", "well, -2"], 150)
+    write(saved(TABLE.assign(note=notes)))
+    first = classified()
+    lines = Path("rows_predictions.csv").read_text(encoding="utf-8").splitlines()
+    for separator in ",;\t":
+        cells = [cell for row in csv.reader(lines, delimiter=separator) for cell in row]
+        assert not [cell for cell in cells if re.match(r'"*([=＝@]|-A)', cell)]
+    assert first["note"][4] == "well, -2"
+    Path("rows_predictions.csv").replace("rows.csv")
+    assert [row[5] for row in sheet.read_sheet(Path("rows.csv"), "label").rows.values()] == [*notes]
+    assert classified().equals(first)
+
+
+def test_labels_with_a_sign_are_the_same_classes_when_typed_into_the_output():
+    write(saved(TABLE.replace({"007": "-ve", "7": "+ve"})))
+    output = classified()
+    output.loc[[30, 31], "label"] = "-ve", "+ve"
+    write(saved(output))
+    assert set(read().labels) == {"", "-ve", "+ve", "groß"}
+
+
+def test_labels_typed_into_the_output_outlive_the_next_runs(capsys):
+    for row in 50, 51:
+        output = classified()
+        output.loc[row, "label"] = "groß"
+        output.to_csv("rows_predictions.csv", index=False)
+    classified()
+    assert "as rows_predictions_2.csv: it has labeled rows" in capsys.readouterr().out
+    assert pd.read_csv("rows_predictions_1.csv")["label"][50] == "groß"
+    assert pd.read_csv("rows_predictions_2.csv")["label"][51] == "groß"
+
+
+def test_more_labels_in_the_input_leave_no_copy_of_the_output():
+    classified()
+    write(saved(TABLE.assign(label=TABLE.label.mask(TABLE.index == 50, "groß"))))
+    classified()
+    assert sorted(os.listdir()) == ["rows.csv", "rows_predictions.csv"]
+
+
+def test_the_version_is_the_installed_packages_or_else_says_so(capsys, monkeypatch):
+    Path("bssl_ref-9.8.dist-info").mkdir()
+    Path("bssl_ref-9.8.dist-info/METADATA").write_text("Name: bssl-ref\nVersion: 9.8\n")
+    for folders, version in ([os.getcwd()], "9.8"), ([], "(not installed)"):
+        with monkeypatch.context() as patched, pytest.raises(SystemExit, match="0"):
+            patched.setattr(sys, "path", folders)
+            main(["--version"])
+        assert capsys.readouterr().out == f"bssl-ref {version}\n"
+
+
 def asked_rows(capsys):
     return [int(row) for row in re.findall(r"^  row (\d+):", capsys.readouterr().out, re.MULTILINE)]
 
@@ -265,7 +323,7 @@ def test_only_unlabeled_rows_are_asked_for(capsys):
 
 
 def test_the_manuals_command_runs_in_a_terminal_that_knows_only_ascii():
-    manual = (ROOT / "docs/classifier.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/command.md").read_text(encoding="utf-8")
     arguments = re.search(r"^bssl-ref (.*)", manual, re.MULTILINE)[1].split()
     settings = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "ascii"}
     command = [sys.executable, "-m", "bssl_kit.cli", *arguments]
