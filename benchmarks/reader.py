@@ -20,6 +20,7 @@ from bssl_kit.classifier.command.table import read_table
 FILES = {
     "Decimals that all differ": (20, "{:.4f}", 1000),
     "Amounts such as $1,234.50": (5, '"${:,.2f}"', 10_000),
+    "Short decimals in many columns": (1000, "{:.2f}", 1000),
     "Single digits": (24, "{:.0f}", 9),
     "Categories": (20, "kind {:.0f}", 9),
 }

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
+from functools import lru_cache
 from math import isfinite, nan
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ def read_digits(digits: str, exponent: str, mark: str) -> float:
     return float(f"{GROUPING.sub('', parts[1])}.{parts[2] or 0}{exponent}") if parts else nan
 
 
+@lru_cache(maxsize=2**16)  # short numbers recur in column after column
 def parse(cell: str) -> tuple[tuple[str, str], float, float] | None:
     """A number's unit, and its values with a decimal point and with a decimal comma."""
     text = cell.replace("-", "0") if ZERO_DASH.fullmatch(cell) else cell

@@ -13,6 +13,7 @@ TOTAL = re.compile(r"\b(grand |sub-?)?(totals?|totale|totaal|sum|summe|gesamt)\b
 SUMMARY = re.compile(rf"{TOTAL.pattern}|(average|mean|median):?")
 TOLERANCE = 1e-3  # relative: a total may be rounded
 MANY_TERMS = 20  # a sum of this many numbers is not met by chance
+RECENT = 1000  # only this many of a sum's terms are looked at, which keeps long files quick
 NEAR_MEAN = 0.1  # in standard deviations
 
 
@@ -36,11 +37,11 @@ class Rows:
         pairs = zip(self.typed[i], self.counts, strict=True)
         return [(fold(cell), counts[cell]) for cell, counts in pairs if fold(cell) not in GAPS]
 
-    def is_total(self, i: int, others: list[int]) -> bool:
+    def is_total(self, i: int, sums: Array, recent: list[int]) -> bool:
         """It takes two of three signs: a heading, sums in most of its columns, and long sums."""
-        row, terms = self.values[i], self.values[others]
+        row, terms = self.values[i], self.values[recent]
         is_headed = any(TOTAL.search(c) if n == 1 else TOTAL.fullmatch(c) for c, n in self.cells(i))
-        is_sum = adds_up(row, terms.sum(axis=0))
+        is_sum = adds_up(row, sums)
         is_mostly_sums = 2 * is_sum.sum() > np.count_nonzero(row)
         is_largest = np.abs(row) > (1 + TOLERANCE) * np.abs(terms).max(axis=0, initial=0)
         has_long_sums = np.count_nonzero(terms[:, is_sum & is_largest]) >= MANY_TERMS
@@ -52,7 +53,10 @@ class Rows:
         start, sums = 0, np.zeros((2, self.values.shape[1]))
         for i in order:
             could_be = not self.has_label[i] and adds_up(self.values[i], sums).any()
-            if could_be and (self.is_total(i, kept[start:]) or self.is_total(i, kept)):
+            if could_be and (
+                self.is_total(i, sums[0], kept[max(start, len(kept) - RECENT) :])
+                or self.is_total(i, sums[1], kept[-RECENT:])
+            ):
                 start, sums[0] = len(kept), 0
             else:
                 kept.append(i)
