@@ -142,7 +142,7 @@ def test_integer_labels_beside_gaps_stay_integers(first, dtype):
 
 
 ROWS = [[1.0, "b", True], [None, "a", False], [4.0, None, True], [2.0, "b", None]]
-BY_HAND = [[1, 0, 0, 1, 1], [0, 0, 1, 0, 0], [4, 1, 0, 0, 1], [2, 0, 0, 1, 1]]
+BY_HAND = [[1, 0, 0, 1, 1], [np.nan, 0, 1, 0, 0], [4, 1, 0, 0, 1], [2, 0, 0, 1, np.nan]]
 
 
 @pytest.mark.parametrize(
@@ -158,9 +158,7 @@ BY_HAND = [[1, 0, 0, 1, 1], [0, 0, 1, 0, 0], [4, 1, 0, 0, 1], [2, 0, 0, 1, 1]]
     ],
 )
 def test_numbers_text_booleans_and_gaps_are_encoded_as_by_hand(table, every_category_kept):
-    x = encoded(table)
-    scaling = learn_scaling(x, [columns.Column("number")] * 5, standardize=True)
-    assert scaling.complete(x).tolist() == BY_HAND
+    np.testing.assert_equal(encoded(table), np.array(BY_HAND))
 
 
 def test_new_rows_are_read_as_the_fit_read_its_own(every_category_kept):
