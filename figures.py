@@ -142,12 +142,18 @@ def draw_figure2(x: Array, y: Array, models: dict[str, Model], seed: int) -> Fig
     return figure
 
 
+def refuse_special(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise OSError(f"{path} is a folder, a pipe or a device")
+
+
 def write(path: Path, content: bytes | Figure) -> None:
     """Write beside the target and rename, so that Ctrl-C never leaves half a file."""
     if isinstance(content, Figure):
         buffer = io.BytesIO()
         content.savefig(buffer, format="png", dpi=130)
         content = buffer.getvalue()
+    refuse_special(path)
     target = path.resolve()  # a link stays a link
     partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
@@ -166,9 +172,8 @@ def check_writable(out: Path, names: Sequence[str]) -> None:
     """Raise now the OSError that writing would raise after minutes of training."""
     for name in names:
         for file in OUTPUTS[name]:
+            refuse_special(out / file)
             target = (out / file).resolve()
-            if target.exists() and not target.is_file():
-                raise OSError(f"{out / file} is a folder, a pipe or a device")
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 tempfile.TemporaryFile(dir=target.parent).close()

@@ -604,6 +604,20 @@ def test_uncertainty_splits_the_entropy_as_quadrature_does(monkeypatch):
     assert_mean(runs, [total, total - data, data])
 
 
+def test_runs_that_are_each_sure_of_another_class_leave_only_model_uncertainty():
+    def run(probs):
+        params = {"q_y": [np.zeros((1, 2)), np.log(probs)]}
+        settings = ref.Settings(n_labeled=1, n_unlabeled=0, alpha=1)
+        return ref.Model(params, settings, np.zeros(1), np.ones(1))
+
+    own = -0.99 * log(0.99) - 0.01 * log(0.01)
+    found = ref.uncertainty([run([0.99, 0.01]), run([0.01, 0.99])], [[0]])
+    np.testing.assert_allclose(np.ravel(found), [log(2), log(2) - own, own])
+    np.testing.assert_allclose(ref.uncertainty([run([0.99, 0.01])] * 2, [[0]]).model, 0, atol=1e-12)
+    with pytest.raises(ValueError, match="one or more models"):
+        ref.uncertainty([], [[0]])
+
+
 def test_noise_in_z_is_no_model_uncertainty():
     params, x, s = sticky_chain()
     model = ref.Model(params, s, np.zeros(D), np.ones(D))

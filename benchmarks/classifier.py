@@ -11,8 +11,8 @@ from common import header, mean_and_error, np, random_labels, row, scores  # iso
 from classifier_data import BASELINES, CLUSTERED, OURS, TABLES, UNSEEN, Data, load_data, predict
 from sklearn.metrics import roc_auc_score
 
+from bssl_kit.classifier import BSSLClassifier
 from bssl_kit.classifier.acquisition import STRATEGIES
-from bssl_kit.demos.active import label_in_rounds
 from bssl_ref import Array
 
 SETS = {
@@ -57,6 +57,16 @@ def compare(args: argparse.Namespace) -> None:
     row("Mean", *map(cell, np.mean(results, axis=0)))
 
 
+def label_in_rounds(x: Array, y: Array, strategy: str, seed: int) -> BSSLClassifier:
+    shown = np.where(np.isin(np.arange(len(y)), random_labels(y, 1, seed)), y, -1)
+    model = BSSLClassifier(warm_start=True, random_state=seed).fit(x, shown)
+    for n in 20, 20:
+        asked = model.query(x, n, strategy=strategy)
+        shown[asked] = y[asked]
+        model.fit(x, shown)
+    return model
+
+
 def active(args: argparse.Namespace) -> None:
     """From one random label a class, two rounds of twenty: test accuracy with 50 labels."""
     header("Strategy", "Accuracy on pendigits")
@@ -65,8 +75,7 @@ def active(args: argparse.Namespace) -> None:
     for strategy in STRATEGIES:
         runs = []
         for seed in range(args.draws):
-            start = random_labels(y, 1, seed)
-            *_, (model, _) = label_in_rounds(x, y, start, strategy, [20, 20], seed)
+            model = label_in_rounds(x, y, strategy, seed)
             runs.append(100 * model.score(data.x_test, data.y_test))
         row(strategy, mean_and_error(runs))
 

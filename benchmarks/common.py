@@ -17,6 +17,8 @@ import numpy as np  # noqa: E402
 
 from bssl_ref import Array  # noqa: E402
 
+SMALL: dict[str, Any] = {"hidden": (64, 64), "learning_rate": 0.01, "steps": 600}  # for --small
+
 
 def row(*cells: Any) -> None:
     """One row of a Markdown table, printed as soon as it is known."""
@@ -48,15 +50,21 @@ def random_labels(y: Array, per_class: int, seed: int) -> Array:
     )
 
 
+def load_pixels(folder: Path) -> Sequence[Array]:
+    """MNIST's x and y for training, then for testing. Each image is a row of pixels in [0, 1]."""
+    with np.load(folder / "mnist.npz") as file:
+        x, x_test = (file[key].reshape(-1, 784) / 255 for key in ("x_train", "x_test"))
+        return x, file["y_train"].astype(int), x_test, file["y_test"]
+
+
 def load(name: str, folder: Path) -> Sequence[Array]:
     """x and y for training, then for testing: a fixed quarter of the rows, or MNIST's own split."""
     if name == "mnist":
         from sklearn.decomposition import PCA
 
-        with np.load(folder / "mnist.npz") as f:
-            x, x_test = (f[key].reshape(-1, 784) / 255 for key in ("x_train", "x_test"))
-            pca = PCA(50, random_state=0).fit(x)
-            return pca.transform(x), f["y_train"].astype(int), pca.transform(x_test), f["y_test"]
+        x, y, x_test, y_test = load_pixels(folder)
+        pca = PCA(50, random_state=0).fit(x)
+        return pca.transform(x), y, pca.transform(x_test), y_test
     if name == "digits":
         from sklearn.datasets import load_digits
 

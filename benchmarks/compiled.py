@@ -23,7 +23,7 @@ from bssl_kit.consistency import ConsistentObjective
 from bssl_ref import Params, Settings, batch_loss
 
 # The linear model's arrays become arguments, so that a step compiles once for many runs.
-jax.tree_util.register_dataclass(ConsistentObjective, ["linear"], ["objective"])
+jax.tree_util.register_dataclass(ConsistentObjective, ["linear", "augment"], ["objective"])
 
 
 class Generator:
@@ -39,6 +39,11 @@ class Generator:
     def random(self, shape: tuple[int, ...]) -> Any:
         self.key, key = jax.random.split(self.key)
         return jax.random.uniform(key, shape)
+
+
+def take_next(altered: list[Any], x: Any, rng: Generator) -> Any:
+    """Stands in for `augment`, which is NumPy code, and so has run before the compiled step."""
+    return altered.pop(0)
 
 
 @contextmanager
@@ -77,7 +82,11 @@ def descend(model: ref.Model, data: Any, callback: None) -> ref.Model:
         objective = jax.tree_util.Partial(objective)
 
     def hand_over(params: Params, data: Any, noise: Any, s: Settings, rng: Any, done: float) -> Any:
-        batches.append((data, noise, float(s.kl_z_weight), int(rng.integers(2**31)), done))
+        own = objective
+        if isinstance(own, ConsistentObjective) and own.augment:
+            altered = [own.augment(data[name], rng) for name in ("x_labeled", "x_unlabeled")]
+            own = replace(own, augment=jax.tree_util.Partial(take_next, altered))
+        batches.append((own, (data, noise, float(s.kl_z_weight), int(rng.integers(2**31)), done)))
         return {"objective": 0.0}
 
     def start(a: Any) -> ref.AdamState:
@@ -88,7 +97,8 @@ def descend(model: ref.Model, data: Any, callback: None) -> ref.Model:
     for number in range(recipe.steps):
         draw_batch(model.params, number)
         rate = recipe.learning_rate * (1 - number / recipe.steps)
-        states = step(objective, model.settings, states, rate, batches.pop())
+        own, batch = batches.pop()
+        states = step(own, model.settings, states, rate, batch)
     found = {name: [np.array(a, float) for a in positions(states)[name]] for name in model.params}
     if not np.isfinite(ref.as_vector(found)).all():
         raise FloatingPointError("training diverged")

@@ -15,7 +15,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from common import header, np, row, scores  # isort: skip
+from common import header, load_pixels, np, row, scores  # isort: skip
 
 from classifier_data import CLUSTERED, TABLES, UNSEEN, Data, as_numbers, load_data, predict
 from compiled import compiled
@@ -74,12 +74,9 @@ def problem(name: str, folder: Path, seed: int) -> tuple[Data, Array]:
     if name in TOYS:
         data = Data(name, *TOYS[name](seed))
         return data, data.draw(seed, per_class=3)
-    if name == "mnist_pixels":
-        with np.load(folder / "mnist.npz") as file:
-            x, x_test = (file[key].reshape(-1, 784) / 255 for key in ("x_train", "x_test"))
-            data = Data("mnist", x, file["y_train"].astype(int), x_test, file["y_test"])
-    else:
-        data = load_data(name, folder)
+    data = (
+        Data("mnist", *load_pixels(folder)) if name == "mnist_pixels" else load_data(name, folder)
+    )
     return data, data.draw(seed)
 
 

@@ -11,7 +11,9 @@ Eq. 20 unsure where they disagree. q is q(y|x), (B, K), and each part is a mean 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import autograd.numpy as np
@@ -82,8 +84,8 @@ def fit_linear(x_l: Array, y_l: Array, x_u: Array, n_classes: int) -> LogisticMo
 
     # A weak model would give every row to the class with the most labels, so take that lead away.
     log_counts = np.log(np.maximum(np.sum(y_one_hot, axis=0), 1))
-    guesses = np.argmax(ref.mlp(layer, features.of(x_u)) - log_counts, axis=-1)
-    shares = np.bincount(guesses, minlength=n_classes) / len(x_u) + SHARE_SMOOTHING
+    classes = np.argmax(ref.mlp(layer, features.of(x_u)) - log_counts, axis=-1)
+    shares = np.bincount(classes, minlength=n_classes) / len(x_u) + SHARE_SMOOTHING
     return LogisticModel(features, layer, shares / np.sum(shares))
 
 
@@ -153,6 +155,11 @@ NO_GAP = 0.12  # there is none once neighbours differ this often, relative to an
 CHANCE_ROWS = 5  # counted as differing, since a few rows can leave a gap by chance
 
 
+def guesses(probs: Array) -> Array:
+    """Each row's likeliest class, as a one-hot vector."""
+    return np.eye(probs.shape[-1])[np.argmax(probs, axis=-1)]
+
+
 def mismatch(a: Array, b: Array, floor: float) -> Any:
     """How often two classifiers differ on a row, relative to chance: 1 - Cohen's kappa."""
     on_one_row = 1 - np.mean(np.sum(a * b, axis=-1))
@@ -167,14 +174,69 @@ def linear_say(q: Array, linear_probs: Array, neighbours: Array, n_unlabeled: in
     """
     floor = CHANCE_ROWS / n_unlabeled
     no_gap = np.minimum(1.0, mismatch(q, q[neighbours], floor) / NO_GAP) ** 2
-    guesses = np.eye(q.shape[-1])[np.argmax(linear_probs, axis=-1)]
-    return no_gap * np.minimum(1.0, mismatch(q, guesses, floor))
+    return no_gap * np.minimum(1.0, mismatch(q, guesses(linear_probs), floor))
 
 
 def imitation_error(target: Array, q: Array, p_y_logits: Array) -> Any:
     """Distillation (Hinton et al., 2015), averaged under q over the class that the encoder read."""
     per_class = -np.mean(ref.label_log_likelihood(p_y_logits, target), axis=0)  # (K, B)
     return np.mean(ref.sum_over_classes(q, per_class))
+
+
+# ---- What the user knows ----
+
+Augment = Callable[[Array, np.random.Generator], ArrayLike]
+
+MAX_MOVE = 4  # the furthest that altering a row moves a scaled value
+N_TRIAL_ROWS = 2000  # that are altered to find how far each column moves
+ROUNDING_ERROR = 16  # adjacent floats: scaling a value and back changes it by under half as many
+
+
+@dataclass(frozen=True, eq=False)
+class Augmentation:
+    """The user's function, which works in x's own units, applied to scaled rows and checked."""
+
+    function: Augment
+    shift: Array
+    scale: Array
+    likelihood: str
+
+    def in_own_units(self, x: Array) -> Array:
+        """A new array, which the function may write to. A count of 0 or 3 is exactly that again."""
+        offsets = self.scale * x
+        precision = ROUNDING_ERROR * np.spacing(np.abs(self.shift) + np.abs(offsets) + self.scale)
+        return precision * np.round((self.shift + offsets) / precision)
+
+    def moves(self, x: Array, rng: np.random.Generator) -> Array:
+        name = "what augment returned"
+        altered = ref.as_rows(name, self.function(self.in_own_units(x), rng))
+        ref.require(altered.shape == x.shape, f"{name} is {altered.shape}, and not {x.shape}")
+        if ref.LIKELIHOODS[self.likelihood].bounds:
+            ref.check_values(self.likelihood, **{name: altered})
+        return (altered - self.shift) / self.scale - x
+
+    def __call__(self, x: Array, rng: np.random.Generator) -> Array:
+        return x + np.clip(self.moves(x, rng), -MAX_MOVE, MAX_MOVE)  # one that the trial missed
+
+
+def widening(alter: Augmentation, x: Array, rng: np.random.Generator) -> Array:
+    """By how much to multiply each column's scale, so that altering moves no value too far.
+
+    Standardising blows up a pixel that seldom has ink, and a shifted image often puts ink there.
+    """
+    moves = alter.moves(x[rng.integers(len(x), size=N_TRIAL_ROWS)], rng)
+    return np.maximum(1.0, np.max(np.abs(moves), axis=0) / MAX_MOVE)
+
+
+def fickleness(probs: Array, probs_altered: Array, floor: float) -> Any:
+    """How often a classifier's guess changes when a row is altered, relative to chance."""
+    return mismatch(guesses(probs), guesses(probs_altered), floor)
+
+
+def label_network_on(x: Array, params: Params, noise: Any, rng: np.random.Generator) -> Array:
+    """log p(y|z,x,W_y), (B, K), for rows that the encoder has not read. z comes from its prior."""
+    z = rng.standard_normal((len(x), ref.count_latent(params)))
+    return ref.log_softmax(ref.mlp(ref.draw_weights(params, noise["p_y"]), z, x))
 
 
 # ---- The whole objective ----
@@ -186,6 +248,8 @@ PART_WEIGHTS = {
     "entropy": 1.5,
     "imbalance": 0.25,
     "imitation": 30,
+    "invariance": 5,  # these two only with `augment`
+    "altered_imitation": 30,
 }
 
 
@@ -199,6 +263,7 @@ class ConsistentObjective:
 
     linear: LogisticModel
     objective: Objective | None = None  # the user's own bound, in place of the paper's
+    augment: Callable[[Array, np.random.Generator], Array] | None = None
 
     def __call__(
         self,
@@ -209,7 +274,9 @@ class ConsistentObjective:
         rng: np.random.Generator,
         progress: float,
     ) -> dict[str, Any]:
-        n_rows, linear = max(settings.n_unlabeled, MIN_ROWS), self.linear
+        if self.augment:
+            data = data | {"x_labeled": self.augment(data["x_labeled"], rng)}
+        n_rows, floor = max(settings.n_unlabeled, MIN_ROWS), CHANCE_ROWS / settings.n_unlabeled
         bound = self.objective or papers_objective
         terms = bound(params, data, noise, replace(settings, n_unlabeled=n_rows), rng, progress)
         check_bound_terms(terms)
@@ -223,18 +290,30 @@ class ConsistentObjective:
         partners = np.roll(np.arange(len(x)), 1)  # the batch is in random order
         fractions = draw_fractions(x, partners, neighbours, rng)
         q_between = ref.softmax(ref.mlp(params["q_y"], part_way(x, partners, fractions)))
-        linear_probs = linear.probs(x)
+        linear_probs = self.linear.probs(x)
         say = linear_say(q, linear_probs, neighbours, settings.n_unlabeled)
-        mixture = (1 - say) * q + say * linear_probs
 
         parts = {
             "disagreement": disagreement(log_q, log_q_twin),
             "interpolation": interpolation_error(q_between, part_way(q, partners, fractions)),
             # Grandvalet and Bengio (2004). Confidence too early would lock in a wrong boundary.
             "entropy": progress * cross_entropy(np.exp(log_q), log_q),
-            "imbalance": imbalance(shares_so_far(linear.shares, progress), log_q),
-            "imitation": imitation_error(mixture, q, unlabeled["p_y_logits"]),
+            "imbalance": imbalance(shares_so_far(self.linear.shares, progress), log_q),
         }
+        if self.augment:
+            altered = self.augment(x, rng)
+            log_q_altered = ref.log_softmax(ref.mlp(params["q_y"], altered))
+            parts["invariance"] = cross_entropy(q, log_q_altered)  # Xie et al. (2020)
+            # The linear model loses its say if it breaks the user's rule more often than q does.
+            of_q = fickleness(q, ref.untraced(log_q_altered), floor)
+            of_linear = fickleness(linear_probs, self.linear.probs(altered), floor)
+            say = say * np.minimum(1.0, of_q / of_linear) ** 2
+
+        mixture = (1 - say) * q + say * linear_probs
+        parts["imitation"] = imitation_error(mixture, q, unlabeled["p_y_logits"])
+        if self.augment:
+            log_p_y_altered = label_network_on(altered, params, noise, rng)
+            parts["altered_imitation"] = cross_entropy(mixture, log_p_y_altered)
         penalty = sum(PART_WEIGHTS[name] * part for name, part in parts.items())
 
         # Eq. 8 would pull q towards the label network, and so the linear model: hold q fixed.
@@ -257,17 +336,34 @@ def train_consistent(
     y_labeled: ArrayLike,
     x_unlabeled: ArrayLike,
     *,
+    augment: Augment | EllipsisType | None = ...,
     callback: ref.Callback = None,
     record: ref.Record = None,
     **options: Any,
 ) -> Model:
-    """`train`, with the term added to the paper's objective or to yours. See help(train)."""
+    """`train`, with the term added to the paper's objective, or to yours. It takes train's options.
+
+    augment  f(x, rng), which returns altered rows of the same classes, in x's own units. By
+             default there is none, or a resumed run keeps the one that it had.
+    """
+    ref.check_option_names(options, "augment")
     model, (x_l, y_l, x_u) = ref.prepare(x_labeled, y_labeled, x_unlabeled, **options)
     ref.require(len(x_u) > 0, "x_unlabeled is empty: without it, use train")
+    resume = options.get("resume")
+    if augment is ...:  # a resumed run's objective holds the user's own functions
+        alter = getattr(resume.recipe.objective, "augment", None) if resume else None
+    else:
+        ref.require(augment is None or callable(augment), "augment must be a function f(x, rng)")
+        alter = augment and Augmentation(augment, model.shift, model.scale, model.recipe.likelihood)
+    if alter and not resume:
+        factors = widening(alter, np.concatenate([x_l, x_u]), np.random.default_rng(model.seed))
+        x_l, x_u, scale = x_l / factors, x_u / factors, model.scale * factors
+        model, alter = replace(model, scale=scale), replace(alter, scale=scale)
+
     sample = np.random.default_rng(model.seed).permutation(len(x_u))[:MAX_SAMPLE]
     linear = fit_linear(x_l, y_l, x_u[sample], ref.count_classes(model.params))
-
-    given = model.recipe.objective  # in a resumed run it has the term already, around the bound
-    objective = ConsistentObjective(linear, getattr(given, "objective", given))
-    model = replace(model, recipe=replace(model.recipe, objective=objective))
+    given = model.recipe.objective
+    bound = getattr(given, "objective", given)  # a resumed run's has our term already: take it off
+    recipe = replace(model.recipe, objective=ConsistentObjective(linear, bound, alter))
+    model = replace(model, recipe=recipe)
     return ref.descend(model, ref.batch_loss(model, x_l, y_l, x_u, record), callback)

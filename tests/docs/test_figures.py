@@ -4,9 +4,9 @@ from pathlib import Path
 import matplotlib.image
 import numpy as np
 import pytest
-from helpers import needs
 
 import figures
+from bssl_kit.demos import active
 
 
 def test_the_paper_run_writes_its_table_and_figure(tmp_path, monkeypatch, capsys):
@@ -35,10 +35,10 @@ def test_quick_shortens_sslapd_alone(monkeypatch):
 
 @pytest.mark.parametrize("name", ["stein", "active"])
 def test_the_kits_figures_are_drawn(name, tmp_path, monkeypatch):
-    if name == "active":
-        demo = needs("bssl_kit.demos.active", "classifier")
-        real = demo.BSSLClassifier
-        monkeypatch.setattr(demo, "BSSLClassifier", lambda **k: real(hidden=(8,), steps=5, **k))
+    tiny = {"hidden": (), "steps": 1, "n_classes": 10}
+    for setting, value in {"RECIPE": tiny, "N_RUNS": 2, "N_LABELS": (10, 20)}.items():
+        monkeypatch.setattr(active, setting, value)
+    monkeypatch.setattr(figures.ref, "N_WEIGHT_DRAWS", 2)
     figures.main([name, "--out", str(tmp_path)])
     assert matplotlib.image.imread(tmp_path / f"{name}.png").std() > 0.1
 

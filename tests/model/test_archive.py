@@ -1,5 +1,7 @@
 """Files keep what users gave them, and damaged ones get one line."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,28 @@ def test_writing_through_a_link_keeps_the_link_and_the_mode(tmp_path, write, con
     write(link, content)
     assert link.is_symlink() and target.read_bytes() != b"old"
     assert target.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs pipes and groups")
+@pytest.mark.parametrize("write, content", [(archive.write, {"x": 2}), (figures.write, b"new")])
+def test_writing_keeps_the_group_and_never_replaces_a_pipe(tmp_path, write, content):
+    target, pipe = tmp_path / "shared", tmp_path / "pipe"
+    target.touch()
+    group = os.getgid() + 1 if os.geteuid() == 0 else max(os.getgroups())
+    os.chown(target, -1, group)
+    write(target, content)
+    assert target.stat().st_size > 0 and target.stat().st_gid == group
+    os.mkfifo(pipe)
+    with pytest.raises((ValueError, OSError), match="a pipe or a device"):
+        write(pipe, content)
+    assert pipe.is_fifo()
+
+
+def test_an_error_names_the_users_path_and_no_other(tmp_path):
+    path = tmp_path / "no folder" / "a.npz"
+    with pytest.raises(FileNotFoundError) as caught:
+        archive.write(path, {"x": 2})
+    assert str(path) in str(caught.value) and "partial" not in str(caught.value)
 
 
 def test_keys_that_numpy_takes_for_options_are_kept(tmp_path):

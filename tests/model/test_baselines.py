@@ -40,6 +40,15 @@ def test_a_bernoulli_vae_draws_bits_at_their_rates():
     np.testing.assert_allclose(ref.sample(model, 5000, 0)[0].mean(axis=0), rates, atol=0.06)
 
 
+def test_a_models_recipe_is_the_one_that_trained_it():
+    bits, options = ref.SIX_X > 0.3, {"hidden": (3,), "steps": 2, "learning_rate": 0.02}
+    vae = train_vae(bits, likelihood="bernoulli", n_latent=1, **options)
+    m2 = train_m2(bits, ref.SIX_Y, bits, n_latent=1, **options)
+    for model in vae, m2, ref.train_dnn(bits, ref.SIX_Y, **options):
+        assert options.items() <= vars(model.recipe).items() and not model.recipe.bayesian
+    assert (vae.recipe.likelihood, vae.recipe.n_latent, m2.recipe.n_latent) == ("bernoulli", 1, 1)
+
+
 @pytest.mark.parametrize(
     "change, message",
     [

@@ -223,6 +223,24 @@ def test_it_resumes_and_records_as_train_does():
     assert 0 < float(history[0]["say"]) <= 1
 
 
+def test_the_term_is_added_to_your_own_bound_which_resuming_keeps():
+    def less_seven(params, data, noise, settings, rng, progress):
+        terms = ref.objective(params, data, noise, settings)
+        return terms | {"objective": terms["objective"] - 7}
+
+    def losses(**options):
+        found = []
+        rows, callback = (ref.SIX_X, ref.SIX_Y, MOONS), lambda _, loss: found.append(loss)
+        return train_consistent(*rows, callback=callback, **options), np.array(found)
+
+    paper, papers_losses = losses(hidden=(8,), steps=3)
+    own, own_losses = losses(hidden=(8,), steps=3, objective=less_seven)
+    np.testing.assert_allclose(own_losses - papers_losses, 7)
+    np.testing.assert_allclose(losses(resume=own, steps=4)[1] - losses(resume=paper, steps=4)[1], 7)
+    with pytest.raises(ValueError, match="needs your objective's terms"):
+        losses(objective=lambda *_: {"objective": 0.0})
+
+
 @pytest.mark.parametrize("x_u", [[[0.5, 0.5]], [[0.5, 0.5]] * 5])
 def test_it_trains_when_no_unlabeled_row_has_a_neighbour(x_u):
     model = train_consistent(ref.SIX_X, ref.SIX_Y, x_u, hidden=(8,), steps=3)

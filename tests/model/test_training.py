@@ -1,19 +1,17 @@
 """The training recipe: its defaults and schedules, resuming, recording, and memory."""
 
-import re
 import tracemalloc
 from dataclasses import replace
 
 import autograd.numpy as anp
 import numpy as np
 import pytest
-from helpers import MOONS, ROOT, fit
+from helpers import MOONS, fit
 
 import bssl_ref as ref
+from bssl_kit.consistency import train_consistent
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-DERIVATION = (ROOT / "docs/derivation.md").read_text(encoding="utf-8")
 
 
 def test_the_rate_falls_linearly_to_zero():
@@ -174,13 +172,25 @@ def test_the_papers_objective_passed_as_ones_own_gives_the_same_model():
     assert np.array_equal(own.adam.position, fit().adam.position)
 
 
-def test_the_derivations_gradient_check_passes_right_code_and_fails_wrong_code():
-    (example,) = re.findall(r"```python\n(.*?)```", DERIVATION, re.DOTALL)
-    for seed in range(3):
-        exec(example.replace("=my_objective)", f"=my_objective, steps=5, rng={seed})"), {})
-    wrong = example.replace("np.square(change)", "np.square(ref.untraced(change))")
-    with pytest.raises(AssertionError):
-        exec(wrong.replace("=my_objective)", "=my_objective, steps=5)"), {})
+@pytest.mark.parametrize("trainer", [ref.train, ref.init_model, train_consistent])
+@pytest.mark.parametrize("typo, meant", [("lr_rate", "learning_rate"), ("step", "steps")])
+def test_a_mistyped_option_is_told_the_nearest_real_one(trainer, typo, meant):
+    with pytest.raises(TypeError, match=f"{typo}; the nearest is {meant}"):
+        trainer(ref.SIX_X, ref.SIX_Y, MOONS, **{typo: 1})
+
+
+def test_help_shows_every_option_with_its_default():
+    for name, default in vars(ref.Recipe()).items():
+        assert f"{name}={default!r}  " in ref.train.__doc__
+
+
+def test_the_term_is_added_on_one_path(monkeypatch):
+    calls = []
+    for name in "check_values", "init_params", "build_model", "descend":
+        real = getattr(ref, name)
+        monkeypatch.setattr(ref, name, lambda *a, f=real, **k: calls.append(f) or f(*a, **k))
+    train_consistent(ref.SIX_X, ref.SIX_Y, MOONS, hidden=(8,), steps=1)
+    assert len(calls) == len(set(calls)) == 4
 
 
 def test_divergence_stops_at_its_step():
