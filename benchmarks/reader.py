@@ -39,8 +39,7 @@ def write(path: Path, n_columns: int, form: str, largest: float) -> None:
 
 def measure(path: Path) -> tuple[str, ...]:
     start = time.process_time()
-    sheet = read_sheet(path, "label")
-    table = read_table(sheet, sheet.find("label", "--label"), ignored=[])
+    table = read_table(read_sheet(path, "label"), ignore=[])
     seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return f"{len(table.labels):,}", f"{len(table.features)}", f"{seconds:.0f}", f"{peak:,.0f}"

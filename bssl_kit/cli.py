@@ -5,6 +5,7 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def classify(args: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack the table's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: run.say(f"Warning: {message}")
+        say_once = cache(run.say)  # the labels are checked for the report, and again by the fit
+        warnings.showwarning = lambda message, *_: say_once(f"Warning: {message}")
         run.classify(args)
 
 

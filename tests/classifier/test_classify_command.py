@@ -61,8 +61,7 @@ def write(contents):
 
 
 def read():
-    cells = sheet.read_sheet(Path("rows.csv"), "label")
-    return read_table(cells, cells.find("label", "--label"), ignored=[])
+    return read_table(sheet.read_sheet(Path("rows.csv"), "label"), ignore=[])
 
 
 @pytest.fixture(autouse=True)
@@ -320,6 +319,44 @@ def test_only_unlabeled_rows_are_asked_for(capsys):
     write(saved(TABLE[:12].rename(columns={"label": "kind"})))
     classified("--ask", "100", "--label", "Kind")
     assert sorted(asked_rows(capsys)) == [11, 12, 13]
+
+
+@pytest.mark.parametrize("gap", ["", "-1", "?"])
+@pytest.mark.parametrize("n_labeled", [0, 1])
+def test_rows_are_listed_before_two_classes_have_labels(gap, n_labeled, capsys):
+    write(saved(TABLE.iloc[:, :2].assign(label=["a"] * n_labeled + [gap] * (150 - n_labeled))))
+    assert main(["classify", "rows.csv", "--ask", str(3 - n_labeled)]) == 0
+    rows = [*range(n_labeled), *np.subtract(asked_rows(capsys), 2)]
+    assert sorted(TRUTH[rows]) == [0, 1, 2] and os.listdir() == ["rows.csv"]
+
+
+def test_rows_are_listed_before_the_file_has_a_label_column(capsys):
+    write(saved(TABLE.iloc[:20, :2]))
+    assert main(["classify", "rows.csv", "--ask", "99"]) == 0
+    assert sorted(asked_rows(capsys)) == list(range(2, 22))
+    assert main(["classify", "rows.csv", "--ask", "99", "--label", "kind"]) == 2
+
+
+def test_asking_does_not_pass_over_a_class_minus_one(capsys):
+    write(saved(TABLE.assign(label=["1", "-1"] * 5 + [""] * 140)))
+    assert main(["classify", "rows.csv", "--ask", "3"]) == 2
+    assert "-1 is ambiguous" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_doubtful_class_draws_one_warning(capsys):
+    write(saved(TABLE.replace("groß", "unknown")))
+    classified()
+    assert capsys.readouterr().out.count("'unknown', which counts as a class") == 1
+
+
+def test_labels_typed_into_an_output_that_is_a_link_are_kept():
+    output = classified()
+    output.loc[50, "label"] = "groß"
+    output.to_csv("shared.csv", index=False)
+    Path("link.csv").symlink_to("shared.csv")
+    classified("--out", "link.csv")
+    assert pd.read_csv("link_1.csv")["label"][50] == "groß" and Path("link.csv").is_symlink()
 
 
 def test_the_manuals_command_runs_in_a_terminal_that_knows_only_ascii():

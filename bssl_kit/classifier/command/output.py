@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+import shutil
+from collections import Counter
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -27,36 +29,37 @@ def result_names(header: list[str]) -> list[str]:
     return names
 
 
-def without_results(sheet: Sheet, label: str) -> Sheet:
+def without_results(sheet: Sheet) -> Sheet:
     """Two or three of our names, with scores under them, are an earlier run's results."""
     names = [fold(name) for name in sheet.header]
     latest = [name.removesuffix(SUFFIX) for name in result_names(sheet.header)]
-    ours = [names.index(name) for name in latest if name in names and name != fold(label)]
+    ours = [names.index(name) for name in latest if name in names and name != fold(sheet.label)]
     has_scores = any(SCORE.fullmatch(row[j]) for row in sheet.rows.values() for j in ours)
     if len(ours) < 2 or not has_scores:
         return sheet
     kept = [j for j in range(len(names)) if j not in ours]
     rows = {number: [row[j] for j in kept] for number, row in sheet.rows.items()}
     rows = {number: row for number, row in rows.items() if "".join(row).strip()}
-    return replace(sheet, header=[sheet.header[j] for j in kept], rows=rows)
+    notes = [*sheet.notes, "Left out the columns of an earlier run's results"]
+    return replace(sheet, header=[sheet.header[j] for j in kept], rows=rows, notes=notes)
 
 
-def may_hold_other_labels(path: Path, sheet: Sheet, label: str) -> bool:
+def may_hold_other_labels(path: Path, sheet: Sheet) -> bool:
     """Whether an earlier output may have a labeled row that the input lacks."""
     if not path.exists() or path.stat().st_size == 0:
         return False
     try:
-        old = without_results(read_sheet(path, label, sheet.encoding), label)
-        j = old.find(label, "--label")
+        old = without_results(read_sheet(path, sheet.label, sheet.encoding))
+        j = old.find(sheet.label, "--label")
     except ValueError:  # it is no longer as we wrote it, so anything may have been typed into it
         return True
-    known = set(map(tuple, sheet.rows.values()))
-    return any(row[j].strip() and tuple(row) not in known for row in old.rows.values())
+    labeled = Counter(tuple(row) for row in old.rows.values() if row[j].strip())
+    return not labeled <= Counter(map(tuple, sheet.rows.values()))
 
 
-def set_aside(path: Path) -> Path:
+def keep_copy(path: Path) -> Path:
     names = (path.with_stem(f"{path.stem}_{n}") for n in count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+    return shutil.copy2(path, next(name for name in names if not name.exists()))
 
 
 def with_results(sheet: Sheet, table: Table, predicted: Array, scores: Array) -> bytes:

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mode
 
@@ -20,7 +20,7 @@ MAX_BYTES, MAX_ROWS = 50_000_000, 2**20  # a spreadsheet holds no more rows
 HEAD_ROWS, HEAD_CHARACTERS = 50, 100_000  # the top of a file, which shows its header and separator
 # What spreadsheets save. The output is in the input's encoding, so a wrong guess changes no byte.
 ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "mac_roman"),
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "mac_roman"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp932", "cp949", "gb18030"),
 )
 
@@ -29,9 +29,11 @@ ENCODINGS = (
 class Sheet:
     header: list[str]
     rows: dict[int, list[str]]  # by the spreadsheet's row number; each as long as the header
+    label: str  # the name of the column of labels
     encoding: str
     separator: str
     hint: str  # a first line such as "sep=;", which Excel obeys and does not show
+    notes: list[str]  # for the report
 
     def find(self, name: str, option: str) -> int:
         """The position of the column that the user named with this option."""
@@ -39,11 +41,18 @@ class Sheet:
         matches = matches or [j for j, cell in enumerate(self.header) if fold(cell) == fold(name)]
         names = first_few([repr(cell) for cell in self.header])
         missing = f"no column is named {name!r}; choose one with {option}. They are {names}"
-        if not (self.encoding.lower().startswith("utf") or "".join(self.header).isascii()):
+        if not self.encoding.lower().startswith(("ascii", "utf-8")):
             missing += f". It was read as {self.encoding}; name another encoding with --encoding"
         require(matches, missing)
         require(len(matches) == 1, f"{len(matches)} columns are named {name!r}; rename all but one")
         return matches[0]
+
+    def with_label_column(self) -> "Sheet":
+        if fold(self.label) in map(fold, self.header):
+            return self
+        rows = {number: [*row, ""] for number, row in self.rows.items()}
+        notes = [*self.notes, f"Add a column {self.label!r}, or name yours with --label"]
+        return replace(self, header=[*self.header, self.label], rows=rows, notes=notes)
 
 
 def count_filled(cells: Sequence[str]) -> int:
@@ -117,4 +126,5 @@ def read_sheet(path: Path, label: str, encoding: str | None = None) -> Sheet:
     while not count_filled([row[-1] for row in (header, *rows.values())]):
         for row in header, *rows.values():
             row.pop()
-    return Sheet(header, rows, encoding, separator, hint[0])
+    notes = [f"Left out what stands above the header, which is row {top + 1}"] if top else []
+    return Sheet(header, rows, label, encoding, separator, hint[0], notes)

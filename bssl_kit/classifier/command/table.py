@@ -37,7 +37,9 @@ def settle_mark(cells: SheetColumn, shown: set[str], separator: str) -> Array:
     return numerals.read(cells.typed, ".").values if is_open.any() else reading.values
 
 
-def read_table(sheet: Sheet, label_column: int, ignored: list[int]) -> Table:
+def read_table(sheet: Sheet, ignore: list[str]) -> Table:
+    label_column = sheet.find(sheet.label, "--label")
+    ignored = [sheet.find(name, "--ignore") for name in ignore]
     typed = np.array(list(sheet.rows.values()), dtype=object)
     labels = np.array([cell.strip() for cell in typed[:, label_column]], dtype=object)
     usual_mark = USUAL_MARKS.get(sheet.separator, ".")
