@@ -2,11 +2,12 @@
 
 import argparse
 import io
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from importlib.metadata import distributions
+from importlib import metadata
 from pathlib import Path
 
 from bssl_kit import archive
@@ -15,6 +16,15 @@ from bssl_kit.oracle.keys import meaning
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 2}
 UNUSABLE, INTERRUPTED = 2, 130
+
+
+def read_version() -> str:
+    """A clone's own version, which may be newer than the installed one, or else the latter."""
+    project = Path(__file__).parents[1] / "pyproject.toml"
+    text = project.read_text(encoding="utf-8") if project.exists() else ""
+    if own := re.search(r'name = "bssl-ref"\nversion = "(.*)"', text):
+        return own[1]
+    return next((found.version for found in metadata.distributions(name="bssl-ref")), "unknown")
 
 
 def write_cases(folder: Path) -> None:
@@ -56,8 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="bssl-ref",
         description="Check an implementation against the reference, or classify a table.",
     )
-    version = next((found.version for found in distributions(name="bssl-ref")), "(not installed)")
-    parser.add_argument("--version", action="version", version=f"bssl-ref {version}")
+    parser.add_argument("--version", action="version", version=f"bssl-ref {read_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("cases", help="write the standard cases").add_argument("dir", type=Path)
     commands.add_parser("show", help="list a file's keys").add_argument("file", type=Path)

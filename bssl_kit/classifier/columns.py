@@ -155,8 +155,10 @@ def refuse_ambiguous_text(cells: Cells, counts: Counter[Any]) -> None:
         date = example(cells, lambda cell: DATE.fullmatch(str(cell)))
         raise ValueError(f"holds dates, {date}; make them numbers")
     reading = numerals.read([str(cell) for cell in counts])
-    is_scale = len(counts) <= numerals.FEW and reading.unit[1].islower()  # 1st, or 36 months
-    if are_mostly(~np.isnan(reading.values), counts) and not (reading.are_names or is_scale):
+    prefix, suffix = reading.unit
+    is_scale = len(counts) <= numerals.FEW and suffix.islower()  # 1st, or 36 months
+    are_names = reading.are_names or numerals.WORD.search(prefix)  # Room 101 to Room 130
+    if are_mostly(~np.isnan(reading.values), counts) and not (are_names or is_scale):
         text = example(cells, lambda cell: not is_number(cell))
         raise ValueError(
             f"looks numeric but holds text, {text}; mend or empty such cells, or use"

@@ -13,8 +13,11 @@ import numpy as np
 from bssl_ref import Array
 
 FEW = 10  # different numbers, such as the steps of a rating scale
-# The point in "Rs.500" follows a letter, so it belongs to the prefix.
-PARTS = re.compile(r"(\D*?)((?:(?<!\w)[.,])?\d(?:[\d.,'’ ]*\d)?\.?)([eE][-+]?\d+)?(.*)", re.S)
+PARTS = re.compile(
+    r"(\D{0,16}?)"  # a prefix, if it is short enough for a unit
+    r"((?:(?<!\w)[.,])?\d(?:[\d.,'’ ]*\d)?(?:\.(?![^\W\d]{2}))?)"  # digits and marks
+    r"([eE][-+]?\d+)?(.*)"  # an exponent, and a suffix
+)
 DIGITS = {  # by decimal mark: the whole part, which India groups by twos, and the fraction
     ".": re.compile(r"(\d*|[1-9]\d{0,2}(?:[, '’]\d{2,3})*[, '’]\d{3})(?:\.(\d*))?"),
     ",": re.compile(r"(\d*|[1-9]\d{0,2}(?:[. '’]\d{2,3})*[. '’]\d{3})(?:,(\d*))?"),
@@ -23,6 +26,8 @@ GROUPING = re.compile(r"\D")
 MINUS = re.compile(r"(?<![A-Za-z])[-−–]")  # after a letter it is a hyphen, as in "AB-12"
 # Accounts show zero as a dash, either beside the currency or padded to line up with the digits.
 ZERO_DASH = re.compile(r"\s*([^\sA-Za-z\d-] *-|- *[^\sA-Za-z\d-])\s*|\D* -   \D*")
+NO_UNIT = ("", "")
+WORD = re.compile("[a-z]{4}")  # longer than a currency's code
 PLURAL = re.compile(r"(?<=[a-z]{2})s$")
 
 
@@ -43,7 +48,7 @@ def read_digits(digits: str, exponent: str, mark: str) -> float:
 def parse(cell: str) -> tuple[tuple[str, str], float, float] | None:
     """A number's unit, and its values with a decimal point and with a decimal comma."""
     text = cell.replace("-", "0") if ZERO_DASH.fullmatch(cell) else cell
-    parts = PARTS.fullmatch(unicodedata.normalize("NFKC", text).strip())
+    parts = PARTS.fullmatch(" ".join(unicodedata.normalize("NFKC", text).split()))
     if parts is None:
         return None
     prefix, digits, exponent, suffix = parts.groups("")
@@ -53,8 +58,8 @@ def parse(cell: str) -> tuple[tuple[str, str], float, float] | None:
     elif suffix == "-" and not digits.endswith("."):
         suffix, n_minus = "", 1
     point, comma = ((-1) ** n_minus * read_digits(digits, exponent, mark) for mark in DIGITS)
-    is_range = prefix.startswith(("(", "[")) or re.match(r"[-_]\d", suffix)  # (0,5] or 10-19
-    if is_range or not (isfinite(point) or isfinite(comma)):
+    is_text = prefix.startswith(("(", "[")) or re.match(r"[-_.]\w", suffix)  # (0,5], 10-19 or 5.jpg
+    if is_text or not (isfinite(point) or isfinite(comma)):
         return None
     return (prefix.strip().lower(), PLURAL.sub("", suffix.strip().lower())), point, comma
 
@@ -63,8 +68,12 @@ def read(cells: Collection[str], usual_mark: str = ".") -> Reading:
     """The numbers of a column, with usual_mark unless the column shows its own."""
     parsed = {cell: number for cell in dict.fromkeys(cells) if (number := parse(cell))}
     units = Counter(unit for unit, _, _ in parsed.values())
-    usual = max(units, key=units.__getitem__, default=("", ""))
-    pairs = {cell: both for cell, (unit, *both) in parsed.items() if unit == usual or cell == "0"}
+    usual = max(units, key=units.__getitem__, default=NO_UNIT)
+    pairs = {
+        cell: both
+        for cell, (unit, *both) in parsed.items()
+        if unit == usual or (unit == NO_UNIT and 0 in both)  # a zero needs none
+    }
     points, commas = np.reshape([pairs.get(cell, [nan, nan]) for cell in cells], (-1, 2)).T
     lead = np.isnan(commas).sum() - np.isnan(points).sum()
     mark = None if lead == 0 else "." if lead > 0 else ","
@@ -74,8 +83,10 @@ def read(cells: Collection[str], usual_mark: str = ".") -> Reading:
 
 
 def are_names(prefix: str, cells: Collection[str], values: Array) -> bool:
-    """Whether the digits name things, as in A1043 or in Zone 1 to Zone 30, and measure nothing."""
+    """Whether whole numbers after letters name things, and measure nothing."""
     if not re.search("[a-z#]", prefix) or np.any(values % 1 > 0):
         return False
-    is_code = len(set(map(len, cells))) == 1 and not any(" " in cell.strip() for cell in cells)
-    return is_code or prefix[-1] in "-_#" or len(cells) <= FEW or np.nanmax(values) <= len(cells)
+    is_joined = all(cell.strip().isalnum() for cell in cells)
+    is_code = prefix[-1] in "-_#" or (is_joined and len(set(map(len, cells))) == 1)  # ORD-7, A1043
+    counts_up = np.nanmax(values) <= len(cells)  # Q1 to Q30, or Zone 1 to Zone 30
+    return len(cells) <= FEW or is_code or (counts_up and (is_joined or bool(WORD.search(prefix))))

@@ -182,6 +182,7 @@ AMBIGUOUS = {
     "decimal commas": (["1,5", "2,5"] * 75, "'1,5' in row 0"),
     "money": (["$12", "$7"] * 75, "'$12' in row 0"),
     "rupees": (["₹5", "₹12"] * 75, "'₹5' in row 0"),
+    "currency": ([f"USD {row % 30}" for row in range(150)], "'USD 0' in row 0"),
     "weights": ([f"{50 + row % 30}kg" for row in range(150)], "'50kg' in row 0"),
     "iso": (["2024-01-31", "2024-02-01 10:00"] * 75, "dates, such as '2024-01-31'"),
     "european": (["31.01.2024"] * 150, "dates, such as '31.01.2024'"),
@@ -217,6 +218,10 @@ def test_one_message_lists_every_ambiguous_column_with_a_cell():
 )
 def test_plain_categories_are_not_taken_for_numbers_or_dates(cells, every_category_kept):
     assert encoded(pd.DataFrame({"a": cells})).sum(axis=0).tolist() == [1, 1, 1]
+
+
+def test_many_numbered_names_are_categories(every_category_kept):
+    assert encoded(pd.DataFrame({"a": [f"Room {n}" for n in range(100, 130)]})).shape == (30, 30)
 
 
 def test_categories_that_look_alike_draw_a_warning(every_category_kept):

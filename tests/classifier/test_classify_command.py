@@ -13,6 +13,7 @@ import pytest
 from helpers import ROOT, needs
 from test_classifier import TRUTH, X, Y, pd, small
 
+from bssl_kit import cli
 from bssl_kit.classifier.labels import encode_labels
 from bssl_kit.cli import main
 
@@ -288,14 +289,26 @@ def test_more_labels_in_the_input_leave_no_copy_of_the_output():
     assert sorted(os.listdir()) == ["rows.csv", "rows_predictions.csv"]
 
 
-def test_the_version_is_the_installed_packages_or_else_says_so(capsys, monkeypatch):
+def test_the_version_is_the_clones_or_else_the_installed_packages(capsys, monkeypatch):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    name, version = capsys.readouterr().out.split()
+    assert f'name = "{name}"\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text()
+
     Path("bssl_ref-9.8.dist-info").mkdir()
     Path("bssl_ref-9.8.dist-info/METADATA").write_text("Name: bssl-ref\nVersion: 9.8\n")
-    for folders, version in ([os.getcwd()], "9.8"), ([], "(not installed)"):
-        with monkeypatch.context() as patched, pytest.raises(SystemExit, match="0"):
-            patched.setattr(sys, "path", folders)
-            main(["--version"])
-        assert capsys.readouterr().out == f"bssl-ref {version}\n"
+    monkeypatch.syspath_prepend(os.getcwd())
+    monkeypatch.setattr(cli, "__file__", os.path.abspath("bssl_kit/cli.py"))
+    assert cli.read_version() == "9.8"
+
+
+def test_a_marker_is_named_in_the_sheets_terms_and_counts_as_a_gap(capsys):
+    write(with_cell("size", ""))
+    emptied = classified()
+    write(with_cell("size", "-999"))
+    assert classified()["confidence"].equals(emptied["confidence"])
+    report = capsys.readouterr().out
+    assert "Took '-999' in row 9, column 'size'" in report and "Warning" not in report
 
 
 def asked_rows(capsys):

@@ -102,6 +102,23 @@ def test_units_a_mean_and_a_note_are_left_out(read):
     assert WEIGHTS.tolist() in columns and labels == LABELS.tolist()
 
 
+def test_a_total_of_one_column_beside_a_mean_of_another_is_left_out(read):
+    table = {"n": [*WEIGHTS, WEIGHTS.sum()], "pay": [*AMOUNTS, AMOUNTS.mean()]}
+    assert WEIGHTS.tolist() in read(table | {"label": [*LABELS, ""]})[0]
+
+
+def test_a_surveys_second_header_and_a_note_among_the_labels_are_no_classes(read):
+    table = {"label": ["Response", *LABELS, "Source: us"], "q": ["Response", *"ab" * 100, ""]}
+    assert read(table)[1] == LABELS.tolist()
+
+
+def test_rows_with_a_name_and_no_measurement_are_data(read):
+    names = [f"{first}{last}" for first, last in itertools.product("abcdefghijklmno", repeat=2)]
+    weights = ["", *WEIGHTS[2:], ""]
+    table = {"first": names[:N], "last": names[-N:], "kg": weights, "label": np.roll(LABELS, 1)}
+    assert len(read(table)[1]) == N
+
+
 # ---- Numbers ----
 
 NUMBERS = {
@@ -110,6 +127,9 @@ NUMBERS = {
         for form in ["{}kg", "{}°C", "{} years", "USD {}", "Rs.{}", "₹{}", "{}円", "{} m²", "{} кг"]
     },
     "one year and two years": ([f"{n} year{'s' * int(n != 1)}" for n in ROWS % 30], ROWS % 30),
+    "every amount up to 30": (written("USD {}", ROWS % 30), ROWS % 30),
+    "a zero without the unit": (["0.00", *written("${}", WEIGHTS[1:])], [0, *WEIGHTS[1:]]),
+    "rupees of one length": (written("Rs.{}", AMOUNTS), AMOUNTS),
     "whole dollars": (written("${:,}", AMOUNTS), AMOUNTS),
     "a sign before the currency": ([f"{'-' * int(a < 0)}${abs(a):,}" for a in SIGNED], SIGNED),
     "a sign at the end": ([f"{abs(a)}{'-' * int(a < 0)}" for a in SIGNED], SIGNED),
@@ -135,7 +155,12 @@ def test_the_end_of_a_name_makes_no_identifier(read, name):
     assert AMOUNTS.tolist() in read(beside_noise(AMOUNTS, name))[0]
 
 
-@pytest.mark.parametrize("stranger", ["unknown", "154 lb"])
+def test_only_the_first_column_is_an_index_for_having_no_name(read):
+    table = pd.DataFrame({"": AMOUNTS, "label": LABELS}, index=ROWS % 120)
+    assert read(table, index=True)[0] == [AMOUNTS.tolist()]
+
+
+@pytest.mark.parametrize("stranger", ["unknown", "154 lb", "#DIV/0!"])
 def test_text_never_turns_many_numbers_into_categories(read, stranger):
     cells = [*written("{}kg", ROWS[:150] % 30), *[stranger] * 50]
     with pytest.raises(ValueError, match=f"'{stranger}' in row 152, column 'v'.*--ignore"):
@@ -174,6 +199,10 @@ CODES = {
     "tickets": [f"AB/{i} 77" if i % 4 == 0 else f"{30_000 + 37 * i}" for i in ROWS],
     "orders": written("ORD-{}", AMOUNTS // WEIGHTS),
     "customers": written("C{}", AMOUNTS),
+    "padded codes of two lengths": ["tt00123456", *written("tt{:07}", AMOUNTS[1:])],
+    "links": written("https://example.org/item/{}", AMOUNTS // WEIGHTS),
+    "phones in threes": [f"+34 612 0{amount:_}".replace("_", " ") for amount in AMOUNTS],
+    "files": written("{}.jpg", ROWS),
     "leading zeros": written("{:06}", AMOUNTS),
     "short dates": [f"{row % 28 + 1}-{['Jan', 'Feb'][row // 100]}" for row in ROWS],
 }
@@ -222,6 +251,11 @@ def test_a_label_column_lost_to_the_encoding_names_the_way_out(read):
     assert (
         read(table, "--label", "espèce", "--encoding", "cp1252", encoding="cp1252")[1][1] == "yes"
     )
+
+
+def test_the_encoding_of_plain_ascii_is_never_blamed(read):
+    with pytest.raises(ValueError, match="They are 'v', 'noise', 'label'$"):
+        read(beside_noise(WEIGHTS), "--label", "kind")
 
 
 @pytest.mark.parametrize("option", ["--ignore", "--encoding"])

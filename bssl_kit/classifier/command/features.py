@@ -11,10 +11,10 @@ from bssl_kit.classifier.labels import GAPS, fold
 from bssl_kit.classifier.numerals import FEW
 from bssl_ref import Array, require
 
-# Names in lower case, with spaces between the words. R and pandas leave the rows' numbers unnamed.
-ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|id .*|index|unnamed \d+|")
+# Names in lower case, with spaces between the words. Pandas calls its index "Unnamed: 0".
+ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|id .*|index|unnamed 0")
 CODE_NAME = re.compile(r"(?!.* of )(.* )?(id|code|zip|zipcode|postcode)|(tele)?phone( number)?")
-CODE = re.compile(r"0\d{4,}|\+\d{10,}|\d{16,}")  # nobody writes an amount in these ways
+CODE = re.compile(r"[A-Za-z]*0\d{4,}|\+[\d ]{11,}|\d{16,}")  # nobody writes an amount in these ways
 CHANCE = 1e-4  # that measurements would all differ; below this, the numbers count the rows
 MAX_SPREAD = 10  # a counter's range over its length, after rows were filtered or sampled
 MAX_SLIPS = 0.1  # of a column's cells; more text than this, of many forms, is there on purpose
@@ -22,13 +22,17 @@ MAX_SLIPS = 0.1  # of a column's cells; more text than this, of many forms, is t
 
 class SheetColumn(NamedTuple):
     name: str
+    is_first: bool
     row_numbers: Array
     typed: Array
     reading: numerals.Reading
 
+    def cite(self, is_meant: Array) -> str:
+        first = np.argmax(is_meant)
+        return f"{self.typed[first]!r} in row {self.row_numbers[first]}, column {self.name!r}"
+
     def refuse(self, is_at_fault: Array, fault: str) -> None:
-        i = np.argmax(is_at_fault)
-        cell = f"{self.typed[i]!r} in row {self.row_numbers[i]}, column {self.name!r}"
+        cell = self.cite(is_at_fault)
         require(not is_at_fault.any(), f"{cell}, {fault}, or leave the column out with --ignore")
 
 
@@ -48,9 +52,11 @@ def read_feature(cells: SheetColumn) -> Array | str:
     counts, n_numbers = Counter(cells.typed[is_number | is_text]), len(np.unique(numbers))
     spaced = re.sub(r"([a-z])([A-Z])", r"\1 \2", cells.name)  # as in PassengerId
     name = " ".join(re.findall(r"[^\W_]+", spaced)).casefold()
-    is_whole = not np.any(numbers % 1)
-    is_named_id = ID_NAME.fullmatch(name) and (len(counts) if name else n_numbers) > FEW
-    if is_whole and (is_named_id or (not cells.reading.unit[1] and is_counter(numbers))):
+    is_whole, is_mostly_text = not np.any(numbers % 1), is_text.sum() > is_number.sum()
+    is_plain = is_whole and not (is_mostly_text or cells.reading.unit[1])
+    is_index = cells.is_first and not cells.name and n_numbers > FEW  # as R and pandas save it
+    is_named_id = is_whole and ID_NAME.fullmatch(name) and len(counts) > FEW
+    if is_named_id or (is_plain and (is_index or is_counter(numbers))):
         return "it identifies the rows"
     if counts and columns.are_mostly((columns.DATE.fullmatch(c.strip()) for c in counts), counts):
         return "it holds dates"
@@ -60,7 +66,6 @@ def read_feature(cells: SheetColumn) -> Array | str:
     if not is_text.any():
         return cells.reading.values if n_numbers > 1 else read_categories(cells.typed)
 
-    is_mostly_text = is_text.sum() > is_number.sum()
     forms = {(numerals.parse(cell) or [cell])[0] for cell in set(cells.typed[is_text])}
     if len(forms) > FEW and is_text.sum() > MAX_SLIPS * counts.total():
         return read_categories(cells.typed) if is_mostly_text else "it holds codes of many forms"

@@ -59,7 +59,7 @@ def may_hold_other_labels(path: Path, sheet: Sheet) -> bool:
 
 def keep_copy(path: Path) -> Path:
     names = (path.with_stem(f"{path.stem}_{n}") for n in count(1))
-    return shutil.copy2(path, next(name for name in names if not name.exists()))
+    return Path(shutil.copy2(path, next(name for name in names if not name.exists())))
 
 
 def with_results(sheet: Sheet, table: Table, predicted: Array, scores: Array) -> bytes:

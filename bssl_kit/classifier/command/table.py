@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bssl_kit.classifier import numerals
+from bssl_kit.classifier.columns import Column
 from bssl_kit.classifier.command.features import SheetColumn, read_feature
 from bssl_kit.classifier.command.rows import Rows
 from bssl_kit.classifier.command.sheet import Sheet
+from bssl_kit.classifier.scaling import learn_scaling
 from bssl_ref import Array, require
 
 USUAL_MARKS = {",": ".", ";": ","}  # by separator; tabs and bars go with either decimal mark
@@ -19,11 +21,11 @@ class Table(NamedTuple):
     labels: Array
     features: dict[int, Array]  # by position in the sheet: floats, or objects for categories
     decimal_mark: str
-    notes: list[str]  # what was left out
+    notes: list[str]  # what was left out, or taken for missing
 
 
 def settle_mark(cells: SheetColumn, shown: set[str], separator: str) -> Array:
-    """The values of a column that may hold a number such as 1.200. Other columns show marks."""
+    """The values of a column that may hold a number such as 1.200. Any column may show a mark."""
     reading = cells.reading
     is_open = np.array([cell in reading.two_ways for cell in cells.typed])
     is_large = np.abs(reading.values) >= 1000
@@ -35,6 +37,12 @@ def settle_mark(cells: SheetColumn, shown: set[str], separator: str) -> Array:
     if shown != {"."} or np.any(~is_open & ~np.isnan(reading.values)):
         cells.refuse(is_open, AMBIGUOUS)
     return numerals.read(cells.typed, ".").values if is_open.any() else reading.values
+
+
+def find_markers(values: Array) -> Array:
+    """The cells such as -999 that the fit would take for missing, but could name only by number."""
+    column = values[:, None]
+    return learn_scaling(column, [Column("number")], standardize=True).is_marker(column)[:, 0]
 
 
 def read_table(sheet: Sheet, ignore: list[str]) -> Table:
@@ -54,12 +62,15 @@ def read_table(sheet: Sheet, ignore: list[str]) -> Table:
         if j == label_column:
             continue
         reading = reading._replace(values=reading.values[kept])
-        cells = SheetColumn(name.strip(), numbers[kept], typed[kept, j], reading)
+        cells = SheetColumn(name.strip(), j == 0, numbers[kept], typed[kept, j], reading)
         feature = "--ignore names it" if j in ignored else read_feature(cells)
         if isinstance(feature, str):
             notes.append(f"Left out column {j + 1}, {cells.name!r}: {feature}")
         elif feature.dtype == float:
             features[j] = settle_mark(cells, shown, sheet.separator)
+            if (is_marker := find_markers(features[j])).any():
+                features[j][is_marker] = np.nan
+                notes.append(f"Took {cells.cite(is_marker)}, and any like it, for missing")
         else:
             features[j] = feature
     require(features, ". ".join(["no column can be a feature", *notes]))
