@@ -27,7 +27,7 @@ MINUS = re.compile(r"(?<![A-Za-z])[-−–]")  # after a letter it is a hyphen, 
 # Accounts show zero as a dash, either beside the currency or padded to line up with the digits.
 ZERO_DASH = re.compile(r"\s*([^\sA-Za-z\d-] *-|- *[^\sA-Za-z\d-])\s*|\D* -   \D*")
 NO_UNIT = ("", "")
-WORD = re.compile("[a-z]{4}")  # longer than a currency's code
+WORD = re.compile("[A-Za-z]([a-z]{2}|[A-Z]{3})")  # as no currency is written: USD, Rs or kr
 PLURAL = re.compile(r"(?<=[a-z]{2})s$")
 
 
@@ -61,7 +61,7 @@ def parse(cell: str) -> tuple[tuple[str, str], float, float] | None:
     is_text = prefix.startswith(("(", "[")) or re.match(r"[-_.]\w", suffix)  # (0,5], 10-19 or 5.jpg
     if is_text or not (isfinite(point) or isfinite(comma)):
         return None
-    return (prefix.strip().lower(), PLURAL.sub("", suffix.strip().lower())), point, comma
+    return (prefix.strip(), PLURAL.sub("", suffix.strip().lower())), point, comma
 
 
 def read(cells: Collection[str], usual_mark: str = ".") -> Reading:
@@ -84,7 +84,7 @@ def read(cells: Collection[str], usual_mark: str = ".") -> Reading:
 
 def are_names(prefix: str, cells: Collection[str], values: Array) -> bool:
     """Whether whole numbers after letters name things, and measure nothing."""
-    if not re.search("[a-z#]", prefix) or np.any(values % 1 > 0):
+    if not re.search("[A-Za-z#]", prefix) or np.any(values % 1 > 0):
         return False
     is_joined = all(cell.strip().isalnum() for cell in cells)
     is_code = prefix[-1] in "-_#" or (is_joined and len(set(map(len, cells))) == 1)  # ORD-7, A1043
