@@ -11,7 +11,7 @@ from bssl_kit import baselines, mixture
 from bssl_kit.archive import Arrays, pack_networks, under, unpack_networks, unpack_settings
 from bssl_kit.oracle.keys import TERMS
 from bssl_kit.stein import plain as stein
-from bssl_ref import Array, Params, Settings
+from bssl_ref import Array, Params
 
 COMPUTED = ("value/", "output/", "grad/")
 
@@ -21,16 +21,9 @@ def run_objective(case: Arrays, params: Params, noise: dict[str, Any] | None = N
         noise = under("noise", case) | unpack_networks("noise", case)
     data, settings = under("data", case), unpack_settings(case)
     if case["model"] == "vae":
-        terms = baselines.vae_objective(params, data, noise, settings)
-    else:
-        networks = baselines.m2_networks if case["model"] == "m2" else ref.run_networks
-        terms = ref.objective(params, data, noise, settings, networks=networks)
-    return terms | {"objective": total(terms, settings)}
-
-
-def total(terms: dict[str, Any], settings: Settings) -> Any:
-    """The scalar that a case holds, and differentiates. Some conventions replace it."""
-    return terms["objective"]
+        return baselines.vae_objective(params, data, noise, settings)
+    networks = baselines.m2_networks if case["model"] == "m2" else ref.run_networks
+    return ref.objective(params, data, noise, settings, networks=networks)
 
 
 def uphill(objective: Callable[[Params], Any], params: Params) -> Params:

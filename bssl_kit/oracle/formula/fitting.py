@@ -4,9 +4,8 @@ A gradient gives thousands of equations for a weight or two, so the residual mus
 does not, wrong forms of the terms are tried until it does.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from operator import methodcaller
 
 import numpy as np
 
@@ -35,7 +34,7 @@ MAX_FORMS = 3
 UNSURE = 0.1  # a weight is unread if its error is above this share of its batch's weights
 FLAT = 1e-12  # a smaller gradient is our own rounding of a constant, such as M2's log K
 NEVER_ZERO = 1e-30
-Groups = list[list[Guess]]
+Groups = Iterator[list[Guess]]
 
 
 @dataclass(frozen=True)
@@ -136,15 +135,18 @@ def scopes(claim: Claim, record: Record) -> list[list[str]]:
     return [batches] + ([[rows] for rows in batches] if len(batches) > 1 else [])
 
 
-def known_factors(record: Record) -> list[tuple[str, float]]:
+def known_factors(record: Record) -> list[dict[str, float]]:
     sizes = record.sizes(list(record.batches)[-1])
     by_term = {name: factor_mistakes(name, record, sizes) for name in ("log_p_x", "kl_z")}
-    return [(name, factor) for name, factors in by_term.items() for factor in factors.values()]
+    return [{name: factor} for name, factors in by_term.items() for factor in factors.values()]
 
 
 @dataclass
 class Steps:
-    """The ways to change a guess by one step. Each gives groups that are tried together."""
+    """The ways to change a guess by one step, at each network.
+
+    Each yields groups of guesses to try together: right forms first, and cheap before costly.
+    """
 
     record: Record
     claim: Claim
@@ -164,107 +166,76 @@ class Steps:
         forms = [m for m in forms_for(slot, self.record) if m.kind != EPSILON and batches]
         return [self.guess.making(m, batches, *slots or [slot]) for m in forms]
 
-    def wrong_forms(self, slot: str) -> Groups:
+    def wrong_forms(self, slot: str) -> list[list[Guess]]:
         return [self.wrong(slot, batches) for batches in self.scopes]
+
+    def wrong_mixing(self) -> list[Guess]:
+        of_classes = self.wrong("classes", self.enumerated, *CLASS_SLOTS)
+        return of_classes + self.wrong("log_q_y", self.enumerated)
 
     def epsilons(self, slot: str) -> Groups:
         is_open = self.is_near and not any(slot == place for _, place in self.guess.mistakes)
         forms = [m for m in forms_for(slot, self.record) if m.kind == EPSILON and is_open]
         batches = [WEIGHTS] if slot == "weight_kl" else self.everywhere
-        return [[self.guess.making(mistake, batches, slot)] for mistake in forms]
+        return ([self.guess.making(mistake, batches, slot)] for mistake in forms)
 
-    def importance_weights(self) -> Groups:
-        sizes = self.record.sizes
-        several = [s for s in self.scopes if all(sizes(rows).samples > 1 for rows in s)]
-        return [[self.guess.with_importance(batches)] for batches in several]
+    def importance_weighted(self) -> list[Guess]:
+        several = [s for s in self.scopes if all(self.record.sizes(r).samples > 1 for r in s)]
+        return [self.guess.with_importance(batches) for batches in several]
 
-    def wrong_mixing(self) -> Groups:
-        of_classes = self.wrong("classes", self.enumerated, *CLASS_SLOTS)
-        return [of_classes + self.wrong("log_q_y", self.enumerated)]
-
-    def other_decoder_scales(self) -> Groups:
-        return [[view] for view in self.views]
-
-    def wrong_importance_weights(self) -> Groups:
+    def at_p_x(self) -> Groups:
+        yield from ([guess] for guess in self.importance_weighted() + self.views)
+        yield self.wrong_mixing()
+        yield from self.wrong_forms("log_p_x")
+        yield from self.epsilons("log_p_x")
         kls = [kl for kl in self.wrong("kl_z", self.everywhere) if kl.sampled]
-        groups = []
-        for (weighted,) in self.importance_weights():
-            groups.append([weighted.scaling(*factor) for factor in known_factors(self.record)])
-            groups.append([kl.with_importance(kl.sampled) for kl in kls])
-        return groups
+        for weighted in self.importance_weighted():  # with a mistake inside the weights
+            yield [replace(weighted, inside=factor) for factor in known_factors(self.record)]
+            yield [kl.with_importance(kl.sampled) for kl in kls]
+        forms = self.wrong_mixing() + self.wrong("log_p_x", self.everywhere)
+        for other_scale in self.views:
+            yield [replace(form, views=other_scale.views) for form in forms]
 
-    def mistakes_with_other_scales(self) -> Groups:
-        forms = self.wrong_mixing()[0] + self.wrong("log_p_x", self.everywhere)
-        return [[replace(form, views=other.views) for form in forms] for other in self.views]
+    def at_q_z(self) -> Groups:
+        yield from ([self.guess.with_kl(batches, sampled=True)] for batches in self.scopes)
+        yield from ([guess] for guess in self.importance_weighted())
+        yield [
+            self.guess.making(None, self.enumerated, *CLASS_SLOTS[1:])
+        ]  # the KL is mixed rightly
+        sampled = [view.with_kl(self.everywhere, sampled=True) for view in self.views]
+        yield self.views + sampled + self.wrong("kl_z", self.everywhere)
+        yield self.wrong("classes", self.enumerated, *CLASS_SLOTS[1:])
+        yield from self.wrong_forms("kl_z")[1:]
+        for weighted in self.importance_weighted():  # with the KL alone inside the weights
+            yield [replace(weighted, inside={"log_p_x": 0})]
+        yield from self.epsilons("kl_z")
 
-    def sampled_kl(self) -> Groups:
-        if self.network != WEIGHTS:
-            return [[self.guess.with_kl(batches, sampled=True)] for batches in self.scopes]
-        has_draws = of_each(self.record.posterior, "draw")
-        return [[self.guess.with_kl([WEIGHTS], sampled=True)]] if has_draws else []
+    def at_p_y(self) -> Groups:
+        yield from self.wrong_forms("log_p_y")
+        yield from self.epsilons("log_p_y")
 
-    def rightly_mixed_kl(self) -> Groups:
-        return [[self.guess.making(None, self.enumerated, *CLASS_SLOTS[1:])]]
+    def at_q_y(self) -> Groups:
+        # If only one half of the KL is sampled, the encoder's gradient is that of one of the usual
+        # forms. The value differs from that form's by the squared noise, whose mean is constant.
+        yield [replace(self.guess, noise_weight=1 if self.guess.sampled else -1)]
+        if self.enumerated and ("unlabeled", CLASS_SLOTS[0]) not in self.guess.mistakes:
+            yield [self.guess.making(q_y_detached, self.enumerated, *CLASS_SLOTS)]
+        yield from self.wrong_forms("log_q_y")
+        if self.enumerated and len(self.everywhere) > 1:
+            yield self.wrong("classification", ["labeled"])
+        if "p_x" not in self.record.views:  # its gradient would have settled this
+            yield self.wrong_mixing()
+        if "q_z" not in self.record.views:
+            yield [self.guess.with_kl(self.everywhere, sampled=True)]
+        yield from self.epsilons("log_q_y")
+        yield from self.epsilons("log_p_x")
 
-    def wrong_draw_or_kl(self) -> Groups:
-        slot, batches = "kl_z", self.everywhere
-        if self.network == WEIGHTS:
-            slot, batches = "weight_kl", [WEIGHTS]
-        sampled = [v.with_kl(batches, sampled=True) for v in self.views if self.sampled_kl()]
-        return [self.views + sampled + self.wrong(slot, batches)]
-
-    def wrongly_mixed_or_local_kl(self) -> Groups:
-        mixed = self.wrong("classes", self.enumerated, *CLASS_SLOTS[1:])
-        return [mixed, *self.wrong_forms("kl_z")[1:]]
-
-    def importance_in_kl_alone(self) -> Groups:
-        return [[weighted.scaling("log_p_x", 0)] for (weighted,) in self.importance_weights()]
-
-    def detached_q_y(self) -> Groups:
-        is_open = self.enumerated and ("unlabeled", CLASS_SLOTS[0]) not in self.guess.mistakes
-        detached = self.guess.making(q_y_detached, self.enumerated, *CLASS_SLOTS)
-        return [[detached]] if is_open else []
-
-    def marker_scored(self) -> Groups:
-        has_both = self.enumerated and len(self.everywhere) > 1
-        return [self.wrong("classification", ["labeled"])] if has_both else []
-
-    def left_open_without_gradients(self) -> Groups:
-        mixings = [] if "p_x" in self.record.views else self.wrong_mixing()
-        return mixings + ([] if "q_z" in self.record.views else self.sampled_kl()[:1])
-
-
-# What is tried at each network, until something fits: right forms first, and cheap before costly.
-CANDIDATES: dict[str, list[Callable[[Steps], Groups]]] = {
-    "p_x": [
-        Steps.importance_weights,
-        Steps.other_decoder_scales,
-        Steps.wrong_mixing,
-        methodcaller("wrong_forms", "log_p_x"),
-        methodcaller("epsilons", "log_p_x"),
-        Steps.wrong_importance_weights,
-        Steps.mistakes_with_other_scales,
-    ],
-    "q_z": [
-        Steps.sampled_kl,
-        Steps.importance_weights,
-        Steps.rightly_mixed_kl,
-        Steps.wrong_draw_or_kl,
-        Steps.wrongly_mixed_or_local_kl,
-        Steps.importance_in_kl_alone,
-        methodcaller("epsilons", "kl_z"),
-    ],
-    "p_y": [methodcaller("wrong_forms", "log_p_y"), methodcaller("epsilons", "log_p_y")],
-    "q_y": [
-        Steps.detached_q_y,
-        methodcaller("wrong_forms", "log_q_y"),
-        Steps.marker_scored,
-        Steps.left_open_without_gradients,
-        methodcaller("epsilons", "log_q_y"),
-        methodcaller("epsilons", "log_p_x"),
-    ],
-    WEIGHTS: [Steps.sampled_kl, Steps.wrong_draw_or_kl, methodcaller("epsilons", "weight_kl")],
-}
+    def at_weights(self) -> Groups:
+        forms = [self.guess, *self.views] if of_each(self.record.posterior, "draw") else []
+        sampled = [guess.with_kl([WEIGHTS], sampled=True) for guess in forms]
+        yield sampled[:1]
+        yield self.views + sampled[1:] + self.wrong("weight_kl", [WEIGHTS])
+        yield from self.epsilons("weight_kl")
 
 
 def fit_network(
@@ -283,7 +254,7 @@ def fit_network(
         start = closest
         is_near = start.misfit * TOLERANCE[record.precision] < NEARLY
         steps = Steps(record, claim, network, start.guess, is_near)
-        for guesses in (group for step in CANDIDATES[network] for group in step(steps)):
+        for guesses in getattr(steps, f"at_{network}")():
             tried = [solve(reference, claim, network, guess, so_far) for guess in guesses]
             if fits := [fit for fit in tried if fit.fits]:
                 return fits

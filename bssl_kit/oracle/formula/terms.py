@@ -75,10 +75,8 @@ class Guess:
     views: dict[str, View] = field(default_factory=dict)  # by network, where it is not the first
     inside: dict[str, float] = field(default_factory=dict)  # factors in the importance weights
     prior_std: float = 1.0  # of z
+    noise_weight: float = 0.0  # on |noise|^2 / 2 in a KL of z that is only partly sampled
     is_surrogate: bool = False  # the value is the weighted mean that has that bound's gradient
-
-    def scaling(self, name: str, factor: float) -> Guess:
-        return replace(self, inside={name: factor})
 
     def with_kl(self, batches: Iterable[str], *, sampled: bool) -> Guess:
         """This guess with the KL in that form there, and no mistake of the other form."""
@@ -170,7 +168,7 @@ class ReferenceTerms:
         network = NETWORK_OF[term.name]
         view = self.view(network, guess) if network in self.record.views else None
         is_sampled = term.rows in guess.sampled and network in ("q_z", WEIGHTS)
-        key = term, guess.mistakes.get(term), is_sampled, view, guess.prior_std
+        key = term, guess.mistakes.get(term), is_sampled, view, guess.prior_std, guess.noise_weight
         if key not in self.parts:
             if term == WEIGHT_KL:
                 outputs = self.record.posterior | (view.outputs().get(WEIGHTS, {}) if view else {})
@@ -195,8 +193,14 @@ class ReferenceTerms:
         unit = guess.prior_std  # a KL is the same in any units: here, the prior's
         q_z = outputs["q_z_mean"] / unit, outputs["q_z_log_var"] - 2 * np.log(unit)
         if rows in guess.sampled:
-            return guess.function(rows, "kl_z", ref.sampled_kl)(outputs["z"][None] / unit, *q_z)
-        return guess.function(rows, "kl_z", ref.analytic_kl)(*q_z)
+            kl = guess.function(rows, "kl_z", ref.sampled_kl)(outputs["z"][None] / unit, *q_z)
+        else:
+            kl = guess.function(rows, "kl_z", ref.analytic_kl)(*q_z)
+        if not guess.noise_weight:
+            return kl
+        drawn = self.record.batches[rows].outputs
+        squares = (drawn["z"] - drawn["q_z_mean"]) ** 2 * np.exp(-drawn["q_z_log_var"])
+        return kl + guess.noise_weight * np.sum(squares - 1, axis=-1) / 2
 
     def weight_kl(self, rows: str, guess: Guess, posterior: Terms) -> Array:
         unit = self.record.declared.prior_std

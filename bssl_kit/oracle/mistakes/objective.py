@@ -7,7 +7,7 @@ import autograd.numpy as np
 
 import bssl_ref as ref
 from bssl_kit.oracle import evaluate
-from bssl_kit.oracle.mistakes.entry import CONVENTION, WITH_CLASSES, Sizes, replaces, scales
+from bssl_kit.oracle.mistakes.entry import CONVENTION, WITH_CLASSES, Sizes, enter, replaces, scales
 from bssl_kit.oracle.mistakes.patching import Function
 from bssl_ref import Array, Params, Settings, Terms
 
@@ -56,17 +56,13 @@ def marker_as_class(labeled: Terms, unlabeled: Terms, y: Array, kl_w: Any, s: Se
     return ref.combine(labeled, unlabeled, y, kl_w, replace(s, alpha=0)) + s.alpha * log_q
 
 
-@replaces(evaluate.total, kind=CONVENTION, fix="negate it")
-def objective_negated(terms: dict[str, Any], settings: Settings) -> Any:
-    """the sign is reversed: a loss for a bound, or a bound for a loss."""
-    return -terms["objective"]
-
-
-@replaces(evaluate.total, kind=CONVENTION, fix="multiply it back")
-def objective_per_row(terms: dict[str, Any], settings: Settings) -> Any:
-    """the objective is divided by the number of rows."""
-    n_labeled = settings.n_labeled if "labeled" in terms else 0
-    return terms["objective"] / max(n_labeled + settings.n_unlabeled, 1)
+OVERALL_FACTORS = {
+    "objective_negated": ("a loss is given for a bound, or a bound for a loss", "negate it"),
+    "objective_per_row": ("the objective is divided by the number of rows", "multiply it back"),
+    "objective_rescaled": ("the objective is multiplied by some other constant", "divide it out"),
+}
+for name, (symptom, fix) in OVERALL_FACTORS.items():
+    enter(name, symptom, fix, __name__, kind=CONVENTION)
 
 
 @replaces(evaluate.uphill, kind=CONVENTION, fix="cases hold ascent directions")

@@ -1,8 +1,8 @@
 """Compare a user's results for a case with the reference's, and explain the first that differs."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from bssl_kit.oracle.differences import agrees, pattern, worst_entry
 from bssl_kit.oracle.keys import meaning
 from bssl_kit.oracle.mistakes.entry import CONSTANT, Mistake
 from bssl_kit.oracle.mistakes.patching import Function, Patch, patched
-from bssl_kit.oracle.mistakes.planting import planted
+from bssl_kit.oracle.mistakes.planting import case_sizes, planted
 from bssl_kit.oracle.report import Report, blame, doubt, fail, some
 from bssl_kit.stein import plain as stein
 from bssl_ref import Array
@@ -25,6 +25,7 @@ ROUNDING_RUNS, ROUNDING_MARGIN = 4, 10
 EPSILONS_OF_LARGEST_GRADIENT = 4
 BLIND_SHARE, BLIND_TOLERANCES = 0.001, 30
 WRONG_VALUE_ROUNDING = 1e-5  # a wrong value, and so its rounding, can dwarf the right one
+SCALED = ("value/objective", "grad/")  # the keys that an overall factor multiplies
 LEFT_OVER = 0.1  # a cause must explain all but this share of the difference
 
 
@@ -188,12 +189,9 @@ def explain(report: Report, comparison: Comparison, wrong: list[str]) -> set[str
     return explained
 
 
-def compare(report: Report, case: Arrays, got: Arrays, expected: Arrays, precision: str) -> None:
-    """Add the comparison of got with expected to the report."""
-    comparison = Comparison(case, got, expected, allowed={})
-    allowed, blind = tolerances(comparison, precision)
-    comparison = replace(comparison, allowed=allowed)
-    wrong = comparison.wrong()
+def explain_all(comparison: Comparison) -> tuple[Report, set[str]]:
+    """A report of the differences, and which of SCALED no known mistake explains."""
+    report, wrong = Report(), comparison.wrong()
     # Neither Gibbs nor Adam depends on the objective, so each has a first difference of its own.
     gibbs = [key for key in wrong if "/gibbs/" in key]
     adam = [key for key in wrong if "/adam/" in key]
@@ -201,8 +199,81 @@ def compare(report: Report, case: Arrays, got: Arrays, expected: Arrays, precisi
     explained: set[str] = set()
     for keys in bounds, gibbs, adam:
         if keys and keys[0] not in explained:
-            explained = explain(report, comparison, keys)
+            explained |= explain(report, comparison, keys)
+    return report, {key for key in wrong if key.startswith(SCALED)} - explained
 
+
+def usual_factors(case: Arrays) -> dict[float, str]:
+    """The factors that a choice of reduction gives, and the name of each."""
+    sizes = case_sizes(case, "unlabeled")
+    counts = sizes.total, sizes.total + case_sizes(case, "labeled").total, sizes.all_rows
+    others = [sizes.rows / sizes.total, *(1 / (n * sizes.features) for n in counts)]
+    per_row = {1 / n: "objective_per_row" for n in counts}
+    return dict.fromkeys(others, "objective_rescaled") | per_row | {1: ""}
+
+
+def possible_factors(comparison: Comparison) -> Iterator[float]:
+    """Overall factors under which a result is right, or is what a known mistake would give."""
+    first = comparison.wrong()[0]
+    keys = [key for key in comparison.wrong() if key.startswith(SCALED)]
+    keys = [key for key in keys if comparison.got[key].shape == comparison.expected[key].shape]
+    suspects = [patch for _, patch in planted(comparison.case)]
+    if not first.startswith(SCALED):
+        suspects = [patch for patch in suspects if comparison.is_explained(patch, first)]
+    references = chain(
+        ((key, comparison.expected[key]) for key in keys),
+        ((key, comparison.run(patch, [key])[key]) for key in keys[:2] for patch in suspects),
+    )
+    for key, reference in references:
+        got = comparison.got[key]
+        ratio = np.vdot(got, reference) / np.vdot(reference, reference)
+        factors = [np.sign(ratio) * size for size in usual_factors(comparison.case)]
+        factors += [ratio] if got.size > 1 else []  # any one number is a multiple of another
+        allowed = comparison.allowed[key] + WRONG_VALUE_ROUNDING * abs(
+            reference - comparison.expected[key]
+        )
+        yield from [factor for factor in factors if agrees(got / factor, reference, allowed)][:1]
+
+
+def with_factor_named(comparison: Comparison, factor: float, rest: Report) -> Report:
+    """`rest` is the report on the results once the factor is divided out."""
+    report, wrong = Report(first_difference=comparison.wrong()[0]), comparison.wrong()
+    size = f"{factor:.6g}" if abs(factor) >= 1 else f"{np.sign(factor):g}/{1 / abs(factor):.6g}"
+    key = next(key for key in wrong if key.startswith(SCALED))
+    fail(report, key, f"has an overall factor of {size}, which is harmless to training.")
+    name = usual_factors(comparison.case).get(abs(factor), "objective_rescaled")
+    for cause in filter(None, ["objective_negated" if factor < 0 else "", name]):
+        blame(report, cause)
+    conversion = f"{{k: {1 / factor:.12g} * results[k] for k in results if k.startswith({SCALED})}}"
+    report.lines.append(f"  To convert: results |= {conversion}")
+    report.lines += ["Once converted:", *rest.lines] if rest.lines else ["  Then all else matches."]
+    report.causes += rest.causes
+    return report
+
+
+def explain_with_any_factor(comparison: Comparison) -> Report:
+    """A usual factor is named if it leaves less unexplained, and another if it leaves nothing."""
+    (report, left), tried = explain_all(comparison), [1.0]
+    for factor in possible_factors(comparison) if left else []:
+        if np.isclose(tried, factor, atol=0).any():
+            continue
+        tried.append(factor)
+        got = {
+            key: a / factor if key.startswith(SCALED) else a for key, a in comparison.got.items()
+        }
+        rest, left_now = explain_all(replace(comparison, got=got))
+        if not left_now:
+            return with_factor_named(comparison, factor, rest)
+        if len(left_now) < len(left) and abs(factor) in usual_factors(comparison.case):
+            report, left = with_factor_named(comparison, factor, rest), left_now
+    return report
+
+
+def compare(case: Arrays, got: Arrays, expected: Arrays, precision: str) -> Report:
+    comparison = Comparison(case, got, expected, allowed={})
+    allowed, blind = tolerances(comparison, precision)
+    comparison = replace(comparison, allowed=allowed)
+    report, wrong = explain_with_any_factor(comparison), comparison.wrong()
     n_blind = sum(blind[key].sum() for key in got)
     n_entries = sum(blind[key].size for key in got)
     report.lines.append(
@@ -215,3 +286,4 @@ def compare(report: Report, case: Arrays, got: Arrays, expected: Arrays, precisi
         )
     if n_blind == n_entries:
         doubt(report, "Nothing supplied can be resolved. Use float64, or supply other values.")
+    return report

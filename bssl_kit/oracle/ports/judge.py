@@ -53,9 +53,8 @@ def judge_results(case: Arrays, results: Arrays) -> Report:
     drawn = {key: a for key, a in results.items() if key.startswith("estimate/")}
     require(got or drawn, "the results hold no value/, output/, grad/ or estimate/ key to check")
     precision, report = precision_of(got | drawn), Report()
-
     if got:
-        compare(report, case, got, in_order_of_computation(case), precision)
+        report = compare(case, got, in_order_of_computation(case), precision)
     for key, (mean, log_var) in gaussians(case).items():
         if key in drawn:
             shape = case[mean].shape

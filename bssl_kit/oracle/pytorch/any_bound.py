@@ -14,10 +14,11 @@ from bssl_kit.oracle.formula.fitting import ROUNDING
 from bssl_kit.oracle.formula.terms import PER_DRAW, Term
 from bssl_kit.oracle.formula.values import DraftReport
 from bssl_kit.oracle.mistakes.likelihoods import sigmoid
-from bssl_kit.oracle.pytorch.calling import differentiate, gradient_at
+from bssl_kit.oracle.pytorch.calling import gradient_at
 from bssl_kit.oracle.pytorch.data import as_numpy
 from bssl_kit.oracle.pytorch.functions import BERNOULLIS
-from bssl_kit.oracle.pytorch.marks import Source
+from bssl_kit.oracle.pytorch.gaussians import is_handmade
+from bssl_kit.oracle.pytorch.marks import Source, differentiate
 from bssl_kit.oracle.pytorch.tagging import ROW, span
 from bssl_kit.oracle.pytorch.views import Networks
 from bssl_ref import Array
@@ -54,9 +55,8 @@ def draws_towards_x(draft: DraftReport, networks: Networks, observed: list[Array
     """Any likelihood raises a prediction that is below x, and lowers one that is above it."""
     first = networks.parts.reconstructions[0]
     has_sigmoid = first.function in BERNOULLIS or first.marks.logits is not None
-    if any(s.has_softmax for s in networks.parts.decoders) or not (
-        first.is_gaussian or has_sigmoid
-    ):
+    has_softmax = any(source.has_softmax for source in networks.parts.decoders)
+    if has_softmax or first.is_complement or not (first.is_gaussian or has_sigmoid):
         return True  # its output may be no prediction of x
     errors = {}
     for rows, batch in draft.record.bounds.items():
@@ -78,7 +78,7 @@ def draws_towards_x(draft: DraftReport, networks: Networks, observed: list[Array
 def is_a_kl_from_some_prior(draft: DraftReport, networks: Networks, observed: list[Array]) -> bool:
     """A sampled prior acts through z alone, and leaves log q or the entropy. A closed form is that
     of a Gaussian prior, with some mean and scale."""
-    if networks.kl_draws:
+    if networks.kl_draws or any(is_handmade(g.draw) for g in networks.wiring.gaussians):
         return True
     sources, value = networks.sources["q_z"], networks.parts.watched.value
     rest = dict(zip(sources, observed, strict=True))
@@ -88,7 +88,7 @@ def is_a_kl_from_some_prior(draft: DraftReport, networks: Networks, observed: li
         for source, gradient in differentiate((at_z * gaussian.z).sum(), sources).items():
             rest[source] = rest[source] - as_numpy(gradient)
 
-    of_log_q, of_closed_form = [], []
+    columns = []
     for rows, batch in draft.record.bounds.items():
         weights = draft.reference.draw_weights(Term(rows, "kl_z"), draft.guess)[..., None]
         mean, var = batch.outputs["q_z_mean"], np.exp(batch.outputs["q_z_log_var"])
@@ -98,11 +98,11 @@ def is_a_kl_from_some_prior(draft: DraftReport, networks: Networks, observed: li
             slopes = {(rows, "q_z_mean"): w * at_mean, (rows, "q_z_log_var"): w * at_log_var}
             return networks.views["q_z"][0].pull_back(slopes)
 
-        of_log_q.append(column(offset / var, (offset**2 / var - 1) / 2))
+        columns.append(column(offset / var, (offset**2 / var - 1) / 2))
         entropy, second_moment = column(0 * ones, ones), column(2 * mean, var)
-        of_closed_form += [entropy, second_moment, column(ones, 0 * ones)]
+        columns += [entropy, second_moment, column(ones, 0 * ones)]
     target, allowed = list(rest.values()), LEFT_OVER * np.linalg.norm(ref.flatten(observed))
-    return is_made_of(target, of_log_q, allowed) or is_made_of(target, of_closed_form, allowed)
+    return is_made_of(target, columns, allowed)
 
 
 def is_eq_8_with_some_prior(draft: DraftReport, networks: Networks, observed: list[Array]) -> bool:
@@ -114,6 +114,9 @@ def is_eq_8_with_some_prior(draft: DraftReport, networks: Networks, observed: li
     slopes = [q_y[:, [k]] * (one_hot - q_y) for k, one_hot in enumerate(np.eye(q_y.shape[1]))]
     for name in *PER_DRAW, "entropy":
         slopes.append(reference.gradient(Term("unlabeled", name), "q_y", draft.guess)[place])
+    places = networks.wiring.q_y_places
+    if np.isin(places["unlabeled"], places.get("labeled", [])).any():
+        return True  # one output serves both terms
     masks = view.pull_back({place: np.ones(q_y.shape)})
     unlabeled = [gradient * (mask != 0) for gradient, mask in zip(observed, masks, strict=True)]
     columns = [view.pull_back({place: slope}) for slope in slopes]

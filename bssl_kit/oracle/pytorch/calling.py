@@ -2,23 +2,26 @@
 
 import math
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from copy import copy
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bssl_kit.oracle.pytorch import CannotFollow
-from bssl_kit.oracle.pytorch.marks import Marks, Source
+from bssl_kit.oracle.pytorch.marks import Marks, Source, differentiate
 from bssl_kit.oracle.pytorch.watching import Watcher
 from bssl_ref import require
 
+CONTAINERS, NAMESPACES = (list, dict, set, deque), (SimpleNamespace, Namespace)
 CANCELLING_EPSILONS = 100  # a sum of many gradients rounds by several times the dtype's epsilon
 MOVE = 0.2  # the most by which a parameter shrinks, as a share of itself
 FROM_ZERO = 0.3  # the most that one of 0 moves, over the number of its layer's inputs
@@ -31,31 +34,56 @@ def require_watchable(module: nn.Module) -> None:
         raise CannotFollow("a lazy layer has no weights yet. Call the loss once, and then check it")
 
 
+def held_by(module: nn.Module) -> list[Any]:
+    """Everything that is nested in the module's attributes, each once."""
+    found, waiting = {}, [module]
+    while waiting:
+        thing: Any = waiting.pop()
+        if id(thing) in found:
+            continue
+        found[id(thing)] = thing
+        if isinstance(thing, (*CONTAINERS, tuple)):
+            waiting += thing.values() if isinstance(thing, dict) else thing
+        # The standard library's objects, such as loggers and locks, belong to the whole process.
+        is_shared = type(thing).__module__.split(".")[0] in sys.stdlib_module_names
+        if hasattr(thing, "__dict__") and (not is_shared or isinstance(thing, NAMESPACES)):
+            waiting.append(vars(thing))
+    return list(found.values())
+
+
+def refill(container: Any, content: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in content:
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(content)
+
+
 @contextmanager
 def left_as_it_was(module: nn.Module) -> Iterator[None]:
-    """Give the modules' tensors memory of their own for a while. Then put back their own, with
-    their gradients, the modules' attributes and the random state."""
-    attributes = [a for part in module.modules() for a in (vars(part), *vars(part).values())]
-    containers = [(a, copy(a)) for a in attributes if type(a) in (list, dict, set, OrderedDict)]
-    gradients = {parameter: parameter.grad for parameter in module.parameters()}
-    most = sum(map(torch.numel, gradients))  # a plain attribute that is larger is a data set
-    state = [a for a in attributes if isinstance(a, Tensor) and a.is_leaf and a.numel() <= most]
-    memories = {tensor: tensor.data for tensor in [*gradients, *module.buffers(), *state]}
-    try:
-        for tensor, memory in memories.items():
-            tensor.data = memory.clone()
-        for parameter in gradients:
-            parameter.grad = None
-        with torch.random.fork_rng({a.device for a in memories.values() if a.is_cuda}):
-            yield
-    finally:
-        for tensor, memory in memories.items():
-            tensor.data = memory
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
-        for container, content in containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+    """Afterwards, put back the random state and all that the module holds, however deeply.
+
+    Meanwhile its tensors work on copies of their memory.
+    """
+    tensors = {*module.parameters(), *module.buffers()}
+    most = sum(map(torch.numel, tensors))  # any other array that is larger is a data set
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng({a.device for a in tensors if a.is_cuda}))
+        for thing in held_by(module):
+            if isinstance(thing, Tensor) and thing.is_leaf and thing.numel() <= most:
+                undo.callback(setattr, thing, "grad", thing.grad)
+                undo.callback(setattr, thing, "data", thing.data)
+                thing.data, thing.grad = thing.data.clone(), None
+            elif isinstance(thing, np.ndarray) and thing.flags.writeable and thing.size <= most:
+                undo.callback(np.copyto, thing, thing.copy())
+            elif isinstance(thing, torch.Generator):
+                undo.callback(thing.set_state, thing.get_state())
+            elif isinstance(thing, CONTAINERS):
+                undo.callback(
+                    refill, thing, list(thing.items() if isinstance(thing, dict) else thing)
+                )
+        yield
 
 
 def trained_with_noise(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
@@ -99,16 +127,6 @@ def has_cancelled(left: Tensor, subtracted: Tensor) -> bool:
 
 def gradient_at(tensor: Tensor, value: Tensor) -> Tensor:
     return torch.autograd.grad(value, tensor, retain_graph=True, materialize_grads=True)[0]
-
-
-def differentiate(value: Any, sources: Collection[Source]) -> dict[Source, Tensor]:
-    """The gradient at each source that the value depends on."""
-    sources = [source for source in sources if source.leaf.requires_grad]
-    if not (isinstance(value, Tensor) and value.requires_grad and sources):
-        return {}
-    leaves = [source.leaf for source in sources]
-    found = torch.autograd.grad(value, leaves, retain_graph=True, allow_unused=True)
-    return {source: g for source, g in zip(sources, found, strict=True) if g is not None}
 
 
 @dataclass

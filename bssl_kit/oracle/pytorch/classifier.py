@@ -8,7 +8,6 @@ from torch import Tensor
 
 import bssl_ref as ref
 from bssl_kit.oracle.pytorch import CannotFollow
-from bssl_kit.oracle.pytorch.calling import has_cancelled
 from bssl_kit.oracle.pytorch.data import Data, as_numpy, places_of
 from bssl_kit.oracle.pytorch.marks import Source
 from bssl_ref import Array
@@ -16,26 +15,14 @@ from bssl_ref import Array
 PARALLEL = 1e-4  # the most that the cosine of two parallel vectors falls short of 1
 SAME_LOGIT = 1e-5
 NOT_Q_Y = (
-    "it reads a network that is not q(y|x) on the rows given, such as a learned prior. If it"
-    " classifies labeled rows, pass them as labeled="
+    "the loss reads a layer that we could not read as part of q(z), of the decoder, or of q(y|x) on"
+    " the rows given. It may be a learned prior, a classifier of rows that were not passed as"
+    " labeled=, or a classifier that is run twice with dropout"
 )
 
 
 def stacked(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors])
-
-
-def merge_repeats(layers: list[Source], gradients: dict[Source, Tensor], n_batches: int) -> None:
-    """A classifier that is run twice on the same rows counts once, with both gradients."""
-    for later in reversed(layers[:]):
-        first = next((s for s in layers if torch.equal(s.leaf, later.leaf)), later)
-        if first is not later and len(layers) > n_batches:
-            again = gradients.pop(later)
-            gradients[first] = gradients[first] + again
-            layers.remove(later)
-            if has_cancelled(gradients[first], again):  # it was the declared extra term
-                del gradients[first]
-                layers.remove(first)
 
 
 def likeness_to_cross_entropy(logits: Array, gradient: Array, y: Array) -> float:
@@ -45,18 +32,21 @@ def likeness_to_cross_entropy(logits: Array, gradient: Array, y: Array) -> float
     return float(abs(np.vdot(errors, gradient)) / product) if product else 0.0
 
 
-def rows_by_batch(data: Data, ids: Array, logits: Array, gradient: Array) -> dict[str, Array]:
-    """For each batch that was classified, the classifier's row for each of its own.
+def classified(data: Data, ids: Array) -> list[str]:
+    return [rows for rows in data.x if np.isin(data.ids[rows], ids).all()]
 
-    Nothing, unless each of the classifier's rows is used once.
+
+def rows_by_batch(data: Data, ids: Array, logits: Array, gradient: Array) -> dict[str, Array]:
+    """For each batch that was classified, which row of the classifier's output each row has.
+
+    The result is empty unless each row of that output is used exactly once.
     """
     ways = []
-    for n_batches in range(len(data.x), 0, -1):
-        for order in permutations(data.x, n_batches):
-            places = places_of(np.concatenate([data.ids[rows] for rows in order]), ids)
-            if np.array_equal(np.sort(places), np.arange(len(ids))):
-                by_batch = np.split(places, [len(data.x[order[0]])])
-                ways.append(dict(zip(order, by_batch, strict=False)))
+    for order in permutations(classified(data, ids)):
+        places = places_of(np.concatenate([[], *(data.ids[rows] for rows in order)]), ids)
+        if np.array_equal(np.sort(places), np.arange(len(ids))):
+            by_batch = np.split(places, [len(data.x[order[0]])])
+            ways.append(dict(zip(order, by_batch, strict=False)))
 
     def merit(way: dict[str, Array]) -> float:
         """Where a row is in both batches, only the gradient tells its two copies apart."""
@@ -70,12 +60,14 @@ def rows_by_batch(data: Data, ids: Array, logits: Array, gradient: Array) -> dic
 def fold_copies(
     data: Data, ids: Array, layers: list[Source], gradients: dict[Source, Tensor]
 ) -> dict[str, Array]:
-    """As rows_by_batch, where rows are classified several times. The first gets every gradient."""
+    """Like rows_by_batch, for a row that is classified several times, or once for both batches.
+
+    The gradients of all its copies are moved to the first.
+    """
     distinct, first, which = np.unique(ids, return_index=True, return_inverse=True)
     logits = as_numpy(stacked([layer.logits for layer in layers]))
-    classified = [rows for rows in data.x if np.isin(data.ids[rows], distinct).all()]
-    of_batches = np.concatenate([[], *(data.ids[rows] for rows in classified)])
-    is_whole = np.isin(distinct, of_batches).all()
+    batches = classified(data, ids)
+    is_whole = np.isin(distinct, np.concatenate([[], *(data.ids[rows] for rows in batches)])).all()
     if not (is_whole and np.allclose(logits, logits[first[which]], atol=SAME_LOGIT)):
         raise CannotFollow(NOT_Q_Y)
     each = stacked([gradients[layer] for layer in layers])
@@ -83,7 +75,7 @@ def fold_copies(
     pieces = folded.flatten().split([layer.leaf.numel() for layer in layers])
     for layer, piece in zip(layers, pieces, strict=True):
         gradients[layer] = piece.reshape(layer.leaf.shape)
-    return {rows: first[np.searchsorted(distinct, data.ids[rows])] for rows in classified}
+    return {rows: first[np.searchsorted(distinct, data.ids[rows])] for rows in batches}
 
 
 def misread_label(logits: Tensor, gradient: Tensor, classes: Array) -> tuple[int, int] | None:

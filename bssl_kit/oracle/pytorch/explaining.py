@@ -2,22 +2,19 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bssl_kit.oracle.formula.values import DraftReport
-from bssl_kit.oracle.pytorch import KEY
+from bssl_kit.oracle.pytorch import KEY, CannotFollow, Mistaken
 from bssl_kit.oracle.pytorch.any_bound import broken_condition
 from bssl_kit.oracle.pytorch.classifier import misread_label
-from bssl_kit.oracle.pytorch.links import ORDER
+from bssl_kit.oracle.pytorch.links import ALTERED_Z, ORDER
 from bssl_kit.oracle.pytorch.scope import reach
 from bssl_kit.oracle.pytorch.views import Networks
 from bssl_kit.oracle.pytorch.watching import Watcher
-from bssl_kit.oracle.report import Report, blame, doubt, fail, some
+from bssl_kit.oracle.report import Report, blame, fail
 
-BEYOND = "If that is your model, this term is wrong; if not, it is beyond us."
-SPARE = (
-    "Is a part missing, such as the label term, the weights' noise or the decoder's scale? If not,"
-    " freeze those with requires_grad_(False), or leave them out of the modules."
+BEYOND = (
+    "The term may be wrong, or belong to another model, or be in a form that we could not read."
 )
 
 
@@ -77,31 +74,17 @@ def explain_unreadable(draft: DraftReport, networks: Networks) -> None:
         report.lines.append(BEYOND)
 
 
-def judge_arrays_without_kl(report: Report, networks: Networks, names: dict[Tensor, str]) -> None:
-    gradients = networks.parts.gradients
-    missing = [array for array in networks.arrays if not array.sources & gradients.keys()]
-    if 0 < len(missing) < len(networks.arrays):
-        listed = sorted(
-            names.get(s.leaf, "a parameter") for array in missing for s in array.sources
-        )
-        fail(report, KEY, "lacks part of the weight KL.")
-        blame(report, "weight_kl_incomplete", f"It has none for {some(listed)}.")
+def judge_bypass(draft: DraftReport, networks: Networks) -> None:
+    """The decoder reads z combined with more of the encoder, which a right flow does too.
 
-
-def account_for_every_part(report: Report, networks: Networks, names: dict[Tensor, str]) -> None:
-    """A loss that leaves out a network or a scale would else be read as a smaller model's."""
-    parts, gaussians = networks.parts, networks.wiring.gaussians
-    used = {source.leaf for source in networks.used | parts.watched.read_by_layers}
-    for source in parts.watcher.marks_of(torch.as_tensor(parts.watched.extra)).sources:
-        used |= {s.leaf for layer in source.network for _, m in layer.weights for s in m.sources}
-        used.add(source.leaf)
-    given = {*names, *(source.leaf for source in parts.watcher.sources if not source.inputs)}
-    spare = {names.get(p, "a parameter") for p in given - used if p.requires_grad}
-    if listed := some(sorted(spare - {names.get(parameter) for parameter in used})):
-        doubt(report, f"No term of the bound reads {listed}. {SPARE}")
-    for name in "mean", "scale":
-        is_fixed = not reach([getattr(g, name) for g in gaussians], parts.encoders).any()
-        if is_fixed and not reach([g.z for g in gaussians], parts.encoders).all():
-            doubt(
-                report, f"z's {name} has no gradient, and some of the encoder's outputs get none."
-            )
+    It is a mistake if the KL is that of z as drawn, and the rest is only z's own mean or scale.
+    """
+    layers, encoders = networks.wiring.links.bypasses, networks.parts.encoders
+    if not layers:
+        return
+    sources = {s for x in layers for _, m in x.operands if m.draws for s in m.sources} | encoders
+    read = reach([tensor for layer in layers for tensor, _ in layer.operands], sources)
+    in_z = reach([draw.z for draw in networks.parts.draws], sources)
+    if draft.fit.fits and draft.report.verdict != "fail" and in_z[read].all():
+        raise Mistaken("z_bypassed", f"At {layers[0].line}, z is combined with more of q(z).")
+    raise CannotFollow(f"at {layers[0].line} a layer reads {ALTERED_Z}")

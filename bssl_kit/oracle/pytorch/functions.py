@@ -20,10 +20,10 @@ LINEAR_MAPS = words(
     " conv_transpose1d conv_transpose2d conv_transpose3d"
 )
 LOOKUPS = words("embedding getitem index_select")
-LAYERS = LINEAR_MAPS | LOOKUPS
-LAYERS |= words(
-    "lstm gru batch_norm layer_norm group_norm instance_norm rms_norm multi_head_attention_forward"
-)
+LAYERS = LINEAR_MAPS | LOOKUPS | words("layer_norm rms_norm multi_head_attention_forward")
+LAYERS |= words("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+CHANNEL_NORMS = words("batch_norm group_norm instance_norm")
+LAYERS |= CHANNEL_NORMS
 JOINS = words("cat concat concatenate hstack column_stack")
 SUMS = words("add radd iadd sub rsub isub subtract addcmul")
 PRODUCTS = words("mul rmul imul multiply div truediv")

@@ -18,10 +18,11 @@ from bssl_kit.oracle.pytorch.data import as_numpy
 from bssl_kit.oracle.pytorch.functions import NORMAL
 from bssl_kit.oracle.pytorch.marks import Draw, Reconstruction, Source
 from bssl_kit.oracle.pytorch.tagging import Tags
-from bssl_kit.oracle.pytorch.watching import LARGEST_PADDING, Watcher
+from bssl_kit.oracle.pytorch.watching import LARGEST_PADDING, TWO_FACTORS, Watcher
 
 SAME, SAME_RATIO = 1e-4, 3e-6  # a padding of SAME must not pass for a factor
 LARGEST_STD_PADDING = 100 * LARGEST_PADDING
+UNPROVED = "We cannot tell whether the result is normal. To check the rest, use one torch.randn"
 AS_LOG_VAR: list[Callable[[Tensor], Tensor]] = [
     lambda log_var: log_var,
     lambda log_std: 2 * log_std,
@@ -80,11 +81,27 @@ def gaussian_of(draw: Draw) -> Gaussian:
 
 
 def check_noise_is_used_as_drawn(gaussian: Gaussian) -> None:
+    """Normal noise is normal no longer after a clamp, a shift or any other increasing function."""
     draw, scale = gaussian.draw, gaussian.scale
+    if len(draw.marks.pending) > 1 or TWO_FACTORS in draw.marks.notes:
+        raise CannotFollow(f"at {draw.line} the noise is scaled in several parts. {UNPROVED}")
     is_normal = all(origin.function in NORMAL for origin in draw.origins)
     is_bent = is_normal and scale.requires_grad and gradient_at(draw.handle, scale.sum()).any()
-    if is_bent or rescaling(draw) is None:
+    if rescaling(draw) is None:
+        drawn, used = next(iter(draw.origins)).values.flatten(), draw.noise.flatten()
+        is_bent = is_bent or (len(drawn) == len(used) and used[drawn.argsort()].diff().min() >= 0)
+    if is_bent:
         raise Mistaken("noise_not_normal", f"At {draw.line}, the noise is not used as drawn.")
+
+
+def is_handmade(draw: Draw) -> bool:
+    """Whether its noise was computed from other random numbers, as from uniform ones."""
+    if any(origin.function not in NORMAL for origin in draw.origins):
+        return True
+    if len(draw.origins) < 2:
+        return rescaling(draw) is None
+    drawn = torch.cat([origin.values.flatten().to(draw.noise) for origin in draw.origins])
+    return not torch.isin(draw.noise.abs(), drawn.abs()).all()
 
 
 def computed_from(

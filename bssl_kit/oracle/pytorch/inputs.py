@@ -28,13 +28,16 @@ def of_rows(ids: Array, shape: torch.Size) -> Tags:
 
 
 def of_x(tensor: Tensor, data: Data) -> Tags:
-    """No tags, unless it holds rows of x. One row could be a constant, and a few be one-hots."""
+    """No tags, unless it holds rows of x.
+
+    A constant or a one-hot can equal a row by chance, so one row counts only as a whole batch.
+    """
     ids = data.ids_in(tensor)
-    if ids is None or (np.ptp(ids) == 0 and len(data.known) > 1):
+    if ids is None or (tensor.min() == tensor.max() and len(data.known) > 1):
         return {}
     is_row_by_row = any(tensor.shape[:i].numel() == len(ids) for i in range(tensor.ndim))
     has_a_batch = any(np.isin(of_batch, ids).all() for of_batch in data.ids.values())
-    return of_rows(ids, tensor.shape) if is_row_by_row or has_a_batch else {}
+    return of_rows(ids, tensor.shape) if has_a_batch or (is_row_by_row and np.ptp(ids)) else {}
 
 
 def of_table(table: Tensor) -> Tags:

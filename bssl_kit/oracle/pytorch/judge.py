@@ -15,7 +15,7 @@ from bssl_kit.oracle.pytorch.data import Data
 from bssl_kit.oracle.pytorch.measuring import Meter
 from bssl_kit.oracle.pytorch.noise import judge_freshness
 from bssl_kit.oracle.pytorch.verdict import CallReport, judge_watched
-from bssl_kit.oracle.pytorch.watching import Untagged, Watcher
+from bssl_kit.oracle.pytorch.watching import Watcher
 from bssl_kit.oracle.report import Report, doubt, fail
 from bssl_ref import require
 
@@ -42,8 +42,8 @@ class Check:
         by_address = {parameter.data_ptr(): name for name, parameter in named.items()}
         self.names: dict[Tensor, str] = {p: by_address[p.data_ptr()] for p in named.values()}
 
-    def watch(self, watcher: Watcher) -> calling.Watched:
-        return calling.watch(self.loss, self.given.extra, watcher)
+    def watch(self) -> calling.Watched:
+        return calling.watch(self.loss, self.given.extra, Watcher(self.data))
 
     def without_extra(self) -> Tensor:
         extra = self.given.extra
@@ -51,11 +51,10 @@ class Check:
 
     def as_given(self) -> CallReport:
         with calling.left_as_it_was(self.module):
-            watched = self.watch(Watcher(self.data))
+            watched = self.watch()
             call = judge_watched(watched, self.names, self.given)
             if call.draws and call.report.verdict != "fail":
-                again = self.watch(Untagged(self.data)).watcher.draws
-                judge_freshness(call.report, call.draws, again, self.module)
+                judge_freshness(call.report, call.draws, self.watch().watcher.draws, self.module)
         # From here on, the parameters that the loss read count as given too.
         read = [source.leaf for source in watched.watcher.sources if not source.inputs]
         self.module = nn.ModuleList([self.module, nn.ParameterList(read)])
@@ -85,7 +84,7 @@ class Check:
         something, the first has shown it."""
         with calling.left_as_it_was(self.module):
             calling.move(self.module)
-            second = judge_watched(self.watch(Watcher(self.data)), self.names, self.given)
+            second = judge_watched(self.watch(), self.names, self.given)
         for term in first.fit.weights.keys() & second.fit.weights.keys():
             one, other = first.fit.weights[term], second.fit.weights[term]
             errors = first.fit.errors[term] + second.fit.errors[term]

@@ -16,6 +16,7 @@ from bssl_kit.oracle.pytorch.watching import MASKED, RESCALED, Watcher
 from bssl_ref import Array
 
 ORDER = "`repeat` and `repeat_interleave` order rows differently."
+ALTERED_Z = "a function of z, and not z itself, as with a flow or a draw that is built in steps"
 
 
 def first(is_true: Array) -> int | None:
@@ -43,6 +44,7 @@ class Links:
     ) -> None:
         self.watcher, self.data, self.draws = watcher, watcher.data, draws
         self.n_classes, self.has_classes = n_classes, has_classes
+        self.bypasses: list[Source] = []  # layers that read z combined with more of the encoder
 
     def rows_of(self, name: str, line: str, tensor: Tensor, width: int) -> Rows:
         tags = self.watcher.tags.by_row(tensor, width)
@@ -60,8 +62,8 @@ class Links:
             raise Mistaken("rows_mismatched", f"In {rows.name}, one row mixes {both}. {hint}")
         if np.any(high == NONE):
             raise CannotFollow(
-                f"{rows.name} cannot be traced to a row of x. Compute its input from the very x"
-                " that you pass, in PyTorch and inside the function"
+                f"{rows.name} cannot be traced to a row of x. Its input may have been made from x"
+                " outside the function or outside PyTorch, or in a way that we could not read"
             )
         return high
 
@@ -110,7 +112,10 @@ class Links:
         is_its = self.draw_of(low) == self.draws.index(draw)
         low, high = low[is_its] - draw.first_entry, high[is_its] - draw.first_entry
         widths = [draw.z.shape[i:].numel() for i in range(draw.z.ndim, -1, -1)]
-        return next((w for w in widths if np.all(low // w == high // w)), widths[-1])
+        width = next((w for w in widths if np.all(low // w == high // w)), widths[-1])
+        if len(np.unique(low)) > len(np.unique(low // width)):
+            raise CannotFollow(f"at {draw.line}, the latent dimensions are not z's last axes")
+        return width
 
     def z_places(self, rows: Rows, width: int) -> Array:
         """For each row, the place of its z among the rows of all draws."""
@@ -129,29 +134,28 @@ class Links:
     def encoded_classes(self, width: int) -> Array:
         """For each row of each draw, the class that the encoder was given."""
         encoded = [self.rows_of("z", draw.line, draw.z, width) for draw in self.draws]
-        for rows in encoded:
-            self.ids(rows, "Draws of several rows are merged before they are decoded.")
         return np.concatenate([self.classes(rows) for rows in encoded])
 
     # ---- The networks after z ----
 
-    def check_reads_z_itself(self, layers: Iterable[Source], is_bypassed: bool) -> None:
+    def check_reads_z_itself(self, layers: Iterable[Source]) -> None:
         for layer in layers:
-            notes = layer.inputs.notes if layer.inputs else frozenset()
-            if RESCALED in notes and is_bypassed:
-                raise Mistaken("z_bypassed", f"At {layer.line}, z is combined with more of q(z).")
-            if RESCALED in notes and MASKED not in notes:
-                raise CannotFollow(f"at {layer.line} a layer reads z rescaled, and not z itself")
+            if layer.inputs and layer.inputs.notes & {RESCALED, MASKED} == {RESCALED}:
+                raise CannotFollow(f"at {layer.line} a layer reads {ALTERED_Z}")
 
     def decoded(self, reconstruction: Reconstruction) -> Rows:
         """The decoder's rows, each of which must be compared with the row that it came from."""
         compared, width = reconstruction.compared, self.data.n_features
         rows = self.rows_of("the decoder's output", reconstruction.line, compared, width)
-        self.check_reads_z_itself(reconstruction.marks.ancestors, any(rows.has(tagging.BYPASS)))
-        if rows.has(tagging.BYPASS).any():
+        layers = reconstruction.marks.ancestors
+        if not rows.has(tagging.BYPASS).any():
+            self.check_reads_z_itself(layers)
+        elif altered := [s for s in layers if s.inputs and RESCALED in s.inputs.notes]:
+            self.bypasses += altered
+        else:
             raise CannotFollow(
-                f"{rows.name} depends on x other than through z, as with a skip connection or an"
-                " autoregressive decoder"
+                f"{rows.name} depends on x other than through z as it was drawn, as with a flow"
+                " that reads x, a skip connection or an autoregressive decoder"
             )
         ids, targets = self.ids(rows), self.data.ids_in(reconstruction.target)
         if targets is None:
@@ -192,5 +196,5 @@ class Links:
             raise Mistaken("z_bypassed", detail)
         if rows.has(ClassOf(self.n_classes)).any():
             raise Mistaken("class_mismatched", f"{rows.name} is given the class that it predicts.")
-        self.check_reads_z_itself(layer.network, False)
+        self.check_reads_z_itself(layer.network)
         return rows

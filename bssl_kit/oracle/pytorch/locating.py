@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-import bssl_ref as ref
 from bssl_kit.oracle.pytorch import CannotFollow, classifier, rows
 from bssl_kit.oracle.pytorch.calling import Watched
 from bssl_kit.oracle.pytorch.marks import Reconstruction, Source
@@ -50,13 +49,17 @@ class ModelParts:
         return "sslapd" if any(marks.weight_draws for marks in weights) else "sslpe"
 
     def find_reconstructions(self) -> list[Reconstruction]:
-        """The first comparison of each decoded row that counts in the loss."""
+        """Each decoded row's first comparison that counts in the loss: with x, or else 1 - x."""
         found: dict[object, Reconstruction] = {}
-        for one in in_order(self.watched.marks.reconstructions, self.watcher.reconstructions):
+        counted = in_order(self.watched.marks.reconstructions, self.watcher.reconstructions)
+        for one in sorted(counted, key=lambda one: one.is_complement):
             if one.marks.sources & self.gradients.keys():
-                decodings = np.unique(rows.signatures(self.watcher.tags.read(one.compared)))
-                found.setdefault((one.marks.sources, decodings.tobytes()), one)
+                found.setdefault((one.marks.sources, self.decodings(one)), one)
         return list(found.values())
+
+    def decodings(self, reconstruction: Reconstruction) -> bytes:
+        """A key for the draws and the classes that it decodes."""
+        return np.unique(rows.signatures(self.watcher.tags.read(reconstruction.compared))).tobytes()
 
     def count_classes(self) -> int:
         if not self.has_classes:
@@ -71,11 +74,12 @@ class ModelParts:
             if layer.leaf.shape[-1] != k or not is_of_x & self.watcher.tags.read(layer.leaf).keys():
                 raise CannotFollow(classifier.NOT_Q_Y)
         if k == 1:
-            raise CannotFollow("a classifier has one sigmoid. Give it a logit for each class")
+            raise CannotFollow("a classifier's layer has one output, as with one sigmoid")
         is_k_read = k in self.watcher.inputs.class_widths or self.data.y is not None
         if not layers[0].has_softmax and (fewest > k or not is_k_read):
             raise CannotFollow(classifier.NOT_Q_Y)
-        ref.require(fewest <= k, f"the labels must be below {k}")
+        if fewest > k:
+            raise CannotFollow(f"we found {k} logits, so we expect labels from 0 to {k - 1}")
         return k
 
     def computes_an_unused_scale(self) -> bool:
@@ -87,8 +91,6 @@ class ModelParts:
         if any(source.is_trained for source in scales - self.gradients.keys()):
             return True
         return any(
-            layer.is_after_z
-            and layer.leaf.numel() == size
-            and not any(marks.sources & read for _, marks in layer.weights)
+            layer.is_after_z and layer.leaf.numel() == size and not layer.parameters & read
             for layer in self.watcher.sources
         )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bssl_kit.oracle.pytorch.operations import users_line
@@ -19,7 +20,9 @@ class Source:
     is_trained: bool  # False for a frozen parameter, and a layer with none but those before it
     inputs: Marks | None = None  # None for a parameter
     operands: list[tuple[Tensor, Marks]] = field(default_factory=list)  # that the layer read
-    # On its way to the loss:
+    function: str = ""  # the layer's, such as "linear"
+    # What happens to it on its way to the loss:
+    weighs_error: bool = False  # it multiplies a reconstruction error
     meets_x: bool = False
     meets_an_array: bool = False  # of constants, other than x
     meets_erf: bool = False  # or another function that no Gaussian or Bernoulli has
@@ -30,6 +33,11 @@ class Source:
     @property
     def weights(self) -> list[tuple[Tensor, Marks]]:
         return [(tensor, marks) for tensor, marks in self.operands if marks.is_weights]
+
+    @property
+    def parameters(self) -> frozenset[Source]:
+        """Those that the layer's weights were computed from. All its calls share them."""
+        return frozenset(source for _, marks in self.weights for source in marks.sources)
 
     @property
     def logits(self) -> Tensor:
@@ -74,6 +82,7 @@ class Reconstruction:
     function: str
     is_gaussian: bool
     is_swapped: bool  # the target came first, in a function that takes it second
+    is_complement: bool  # the output met 1 - x, so it may be the negative of the logits
     marks: Marks
     companions: set[Source] = field(default_factory=set)  # what scales its errors, entry by entry
     line: str = field(default_factory=users_line)
@@ -97,7 +106,7 @@ class Marks:
     pending: frozenset[Draw] = frozenset()  # scaled, but not yet added to a mean
     weight_draws: frozenset[Draw] = frozenset()
     kinks: frozenset[Kink] = frozenset()
-    notes: frozenset[str] = frozenset()  # one of LOG_GAMMAS, or RESCALED, MASKED or UNSEEN
+    notes: frozenset[str] = frozenset()  # each is one of LOG_GAMMAS, or defined in watching.py
     logits: Tensor | None = None  # what the first sigmoid was given
     # Through every layer:
     ancestors: frozenset[Source] = frozenset()
@@ -129,3 +138,13 @@ def merged(marks: Iterable[Marks]) -> Marks:
     marks = [m for m in marks if m is not UNMARKED]
     sets: dict[str, Any] = {s: frozenset().union(*(getattr(m, s) for m in marks)) for s in SETS}
     return Marks(**sets, logits=next((m.logits for m in marks if m.logits is not None), None))
+
+
+def differentiate(value: Any, sources: Collection[Source]) -> dict[Source, Tensor]:
+    """The gradient at each source that the value depends on."""
+    sources = [source for source in sources if source.leaf.requires_grad]
+    if not (isinstance(value, Tensor) and value.requires_grad and sources):
+        return {}
+    leaves = [source.leaf for source in sources]
+    found = torch.autograd.grad(value, leaves, retain_graph=True, allow_unused=True)
+    return {source: g for source, g in zip(sources, found, strict=True) if g is not None}

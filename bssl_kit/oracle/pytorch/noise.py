@@ -3,13 +3,22 @@
 import numpy as np
 from torch import Tensor, nn
 
-from bssl_kit.oracle.pytorch import KEY
+from bssl_kit.oracle.formula.values import DraftReport
+from bssl_kit.oracle.pytorch import KEY, CannotFollow
 from bssl_kit.oracle.pytorch.data import as_numpy
-from bssl_kit.oracle.pytorch.functions import NORMAL
-from bssl_kit.oracle.pytorch.gaussians import Gaussian
+from bssl_kit.oracle.pytorch.gaussians import (
+    AS_LOG_VAR,
+    SAME,
+    UNPROVED,
+    Gaussian,
+    computed_from,
+    is_constant,
+    is_handmade,
+)
 from bssl_kit.oracle.pytorch.marks import Draw
 from bssl_kit.oracle.pytorch.views import Networks
-from bssl_kit.oracle.report import Report, blame, doubt, fail, some
+from bssl_kit.oracle.pytorch.watching import Watcher
+from bssl_kit.oracle.report import Report, blame, doubt, fail
 from bssl_kit.oracle.statistics import is_shared, noise_fault
 from bssl_ref import Array
 
@@ -31,24 +40,43 @@ def once_for_all_classes(noise: Array) -> Array:
     return noise
 
 
-def noise_of(gaussian: Gaussian) -> Array:
-    return as_numpy(gaussian.noise)
+def is_randn(draw: Draw) -> bool:
+    """Whether its noise is known to be standard normal, with no need of a statistical test."""
+    functions = {origin.function.removesuffix("_like") for origin in draw.origins}
+    return functions == {"randn"} and not is_handmade(draw)
 
 
-def judge_distribution(
-    report: Report, key: str, noise: Array, gaussians: list[Gaussian], has_formula: bool
-) -> None:
-    functions = {origin.function for gaussian in gaussians for origin in gaussian.draw.origins}
-    drawn = [as_numpy(origin.values).ravel() for g in gaussians for origin in g.draw.origins]
-    is_from_randn = "normal" not in functions and functions <= NORMAL and bool(drawn)
-    is_untouched = is_from_randn and np.isin(noise[np.isfinite(noise)], np.concatenate(drawn)).all()
-    fault = None if is_untouched else noise_fault(noise)  # a test could only give a false alarm
-    if functions - NORMAL and not (has_formula and (fault or np.nanmin(noise) >= 0)):
-        doubt(report, f"{key}: its noise comes from {some(sorted(functions))}. Is it normal?")
-    elif functions - NORMAL:
-        fail(report, key, f"its noise comes from {some(sorted(functions))}.", "noise_not_normal")
-    elif fault:
-        fail(report, key, f"not a draw from its Gaussian: {fault[1]}.", fault[0])
+def has_another_reading(watcher: Watcher, gaussian: Gaussian) -> bool:
+    """Whether z looks like a right draw, once a constant factor of its scale is counted as noise.
+
+    In mean + std * sqrt(2) * erfinv(u), we first take std * sqrt(2) for the scale.
+    """
+    offsets, sources = gaussian.z - gaussian.mean, set(gaussian.draw.marks.sources)
+    for tensor, _ in computed_from(watcher, sources, offsets.shape):
+        for log_var in (as_log_var(tensor) for as_log_var in AS_LOG_VAR):
+            gap = gaussian.log_var - log_var
+            is_a_factor = is_constant(gap, SAME) and gap.abs().max() > SAME
+            if is_a_factor and not noise_fault(as_numpy(offsets / (log_var / 2).exp())):
+                return True
+    return False
+
+
+def judge_distribution(draft: DraftReport, key: str, noise: Array, draws: list[Draw]) -> None:
+    drawn = [as_numpy(origin.values).ravel() for draw in draws for origin in draw.origins]
+    if (
+        all(map(is_randn, draws))
+        and np.isin(noise[np.isfinite(noise)], np.concatenate(drawn)).all()
+    ):
+        return  # a statistical test could only give a false alarm
+    fault, are_handmade = noise_fault(noise), any(map(is_handmade, draws))
+    if are_handmade and (fault or np.nanmin(noise) >= 0):
+        fault = "noise_not_normal", fault[1] if fault else "its noise is never negative"
+    # A sampled KL has the same gradient for a q(z) of any shape, so there the value must tell.
+    is_gaussian = KEY in draft.weights and (draft.explains_value or not draft.guess.sampled)
+    if fault and (is_gaussian or (drawn and not are_handmade)):
+        fail(draft.report, key, f"not a draw from its Gaussian: {fault[1]}.", fault[0])
+    elif fault or are_handmade:
+        doubt(draft.report, f"{key}: its noise is made from other random numbers. {UNPROVED}.")
 
 
 def judge_repeats(report: Report, key: str, values: Array, mistake: str) -> None:
@@ -59,19 +87,19 @@ def judge_repeats(report: Report, key: str, values: Array, mistake: str) -> None
         blame(report, mistake if n_tied_values > 2 else "noise_not_normal")
 
 
-def judge_noise(report: Report, networks: Networks, has_formula: bool) -> None:
+def judge_noise(draft: DraftReport, networks: Networks) -> None:
     """Without a formula, what looked like several draws for a row may be something else."""
-    gaussians, pooled = networks.wiring.gaussians, []
+    report, gaussians, pooled = draft.report, networks.wiring.gaussians, []
     signs = [g.scale.flatten()[0].sign() for g in gaussians]  # mean - scale * noise is a draw too
     noises = [sign * g.noise for sign, g in zip(signs, gaussians, strict=True)]
     for (rows, _), tensor in networks.of_draws("noise", noises).items():
-        key, noise = f"output/{rows}/z", as_numpy(tensor if has_formula else tensor[:1])
+        key, noise = f"output/{rows}/z", as_numpy(tensor if KEY in draft.weights else tensor[:1])
         noise = once_for_all_classes(noise) if noise.ndim == 4 else noise
         if is_shared(noise, 0) or is_shared(noise, -2):
             fail(report, key, "its noise is not drawn afresh for each row and sample.")
             blame(report, "z_noise_shared")
         else:
-            judge_distribution(report, key, noise, gaussians, has_formula)
+            judge_distribution(draft, key, noise, networks.parts.draws)
             pooled.append(noise[np.isfinite(noise)])
     if pooled and "noise_reused" not in report.causes:
         judge_repeats(report, "z", np.concatenate(pooled), "noise_reused")
@@ -79,10 +107,13 @@ def judge_noise(report: Report, networks: Networks, has_formula: bool) -> None:
     of_weights = [array.gaussians[0] for array in networks.arrays]
     for key, others in ("the KL's own z", networks.kl_draws), ("the weights", of_weights):
         if others:
-            noise = np.concatenate([noise_of(gaussian).ravel() for gaussian in others])
+            noise = np.concatenate([as_numpy(gaussian.noise).ravel() for gaussian in others])
             mistake = "weight_noise_shared" if others is of_weights else "noise_reused"
             judge_repeats(report, key, noise, mistake)
-            judge_distribution(report, key, noise, others, has_formula)
+            judge_distribution(draft, key, noise, [gaussian.draw for gaussian in others])
+    for gaussian in networks.gaussians if report.verdict == "fail" else []:
+        if not is_randn(gaussian.draw) and has_another_reading(networks.parts.watcher, gaussian):
+            raise CannotFollow(f"a constant may belong to its noise, or to its scale. {UNPROVED}")
 
 
 def is_among(draw: Draw, tensors: list[Tensor]) -> bool:

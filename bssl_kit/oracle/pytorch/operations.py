@@ -82,18 +82,20 @@ def is_of_one_row_each(tags: Tags) -> bool:
     return not span(tags, ROW).is_mixed.any()
 
 
-class Tracer(TorchDispatchMode):
+class OperationMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise PyTorch imports its compiler, which takes seconds."""
+        return False
+
+
+class Tracer(OperationMode):
     def __init__(self) -> None:
         super().__init__()
         self.tags = tagging.TagStore()
         self.clashes: list[Clash] = []
         self.class_clashes: list[tuple[int, int, str]] = []  # two classes, and the line
         self.unknown_operations: list[str] = []  # a tagging.LOST tag holds a position in this
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise PyTorch imports its compiler, which takes seconds."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, full_name = kwargs or {}, func.overloadpacket.__name__

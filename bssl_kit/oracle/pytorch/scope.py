@@ -5,15 +5,16 @@ import torch
 from torch import Tensor
 
 from bssl_kit.oracle.pytorch import CannotFollow, Mistaken
-from bssl_kit.oracle.pytorch.calling import Watched, differentiate
+from bssl_kit.oracle.pytorch.calling import Watched
 from bssl_kit.oracle.pytorch.functions import BERNOULLIS, LOG_GAMMAS, NORMAL
 from bssl_kit.oracle.pytorch.gaussians import Gaussian
-from bssl_kit.oracle.pytorch.marks import Draw, Reconstruction, Source
+from bssl_kit.oracle.pytorch.locating import ModelParts
+from bssl_kit.oracle.pytorch.marks import Draw, Reconstruction, Source, differentiate
 from bssl_kit.oracle.pytorch.rows import signatures
-from bssl_kit.oracle.pytorch.tagging import LOST, ROW, only
 from bssl_kit.oracle.pytorch.watching import UNSEEN
 
-OTHER_LIKELIHOOD = "its likelihood is neither Bernoulli nor Gaussian"
+OTHER_LIKELIHOOD = "We could not read its likelihood as one Bernoulli or one Gaussian"
+UNREAD_DRAW = "We could not read its draw of z as mean + scale * noise"
 TWO_LATENTS = "there are two layers of latent variables"
 LOCAL = (
     "a layer's outputs are drawn in place of its weights, as in local reparameterisation or"
@@ -38,7 +39,7 @@ def check_decoder_counts(watched: Watched) -> None:
 
 def check_likelihood(watched: Watched, reconstructions: list[Reconstruction]) -> None:
     if watched.marks.notes & LOG_GAMMAS:
-        raise CannotFollow(f"{OTHER_LIKELIHOOD}: it has a log-gamma, as a Poisson's has")
+        raise CannotFollow("it has a log-gamma, as a Poisson, a binomial or a Student's t has")
     if not reconstructions and not any(draw.marks.has_layer for draw in watched.watcher.draws):
         raise CannotFollow(
             "it draws no Gaussian z and reconstructs no x, so it is none of the four models. For a"
@@ -47,12 +48,13 @@ def check_likelihood(watched: Watched, reconstructions: list[Reconstruction]) ->
     if not reconstructions:
         check_decoder_counts(watched)
         raise CannotFollow(
-            "no network's output meets x in a squared error or a binary cross-entropy. Either"
-            f" {OTHER_LIKELIHOOD}, or x must be the very rows that it reconstructs: scaled,"
-            " permuted or binarised as there"
+            "we found no place where a network's output is subtracted from x, multiplied by it, or"
+            " given to a binary cross-entropy with it. The likelihood may be written in a form that"
+            " we could not read, or be neither Bernoulli nor Gaussian. It is also possible that the"
+            " x passed is not the very rows that are reconstructed, after any scaling or binarising"
         )
     if len({r.is_gaussian for r in reconstructions}) > 1:
-        raise CannotFollow(f"{OTHER_LIKELIHOOD} alone: it both subtracts and multiplies by x")
+        raise CannotFollow(f"it both subtracts x and multiplies by it. {OTHER_LIKELIHOOD}")
     is_outside = any(np.any((x < 0) | (x > 1)) for x in watched.watcher.data.x.values())
     for reconstruction in reconstructions:
         if reconstruction.is_swapped:
@@ -60,7 +62,7 @@ def check_likelihood(watched: Watched, reconstructions: list[Reconstruction]) ->
         if is_outside and reconstruction.function in BERNOULLIS:
             raise Mistaken("bernoulli_out_of_range", f"See {reconstruction.line}.")
         if is_outside and not reconstruction.is_gaussian:
-            raise CannotFollow(f"{OTHER_LIKELIHOOD}: x is outside [0, 1], and is not subtracted")
+            raise CannotFollow(f"it multiplies by an x that is outside [0, 1]. {OTHER_LIKELIHOOD}")
 
 
 def check_one_latent(watched: Watched, reconstructions: list[Reconstruction]) -> None:
@@ -79,19 +81,37 @@ def check_one_latent(watched: Watched, reconstructions: list[Reconstruction]) ->
         raise CannotFollow(LOCAL)
 
 
-def check_z_is_drawn(watched: Watched, reconstruction: Reconstruction) -> None:
+def check_each_network_runs_once(parts: ModelParts) -> None:
+    """The watcher has merged the calls that agree, so any that are left differ in some way."""
+    drawn_from = {source for draw in parts.draws for source in draw.marks.sources}
+    heads = {source.parameters for source in drawn_from if source.parameters}
+    again = [s for s in parts.gradients if s.parameters in heads and s not in drawn_from]
+    decoded = [one for one in parts.reconstructions if one.marks.draws]
+    if again or len({parts.decodings(one) for one in decoded}) < len(decoded):
+        raise CannotFollow(
+            f"it reads the {'encoder' if again else 'decoder'} twice, and the two results differ,"
+            " as they do under dropout or with the rows arranged otherwise. Use one result for both"
+        )
+
+
+def check_z_is_drawn(parts: ModelParts, reconstruction: Reconstruction) -> None:
     marks = reconstruction.marks
     if marks.draws:
         return
-    if watched.watcher.draws_without_gradient:
+    heads = {s for s in parts.gradients if s.inputs and not s.has_softmax} - parts.decoders
+    has_normal_noise = any(noise.function in NORMAL for noise in marks.noise)
+    if has_normal_noise and any(head.weighs_error for head in heads):
+        raise CannotFollow("q(z) multiplies the reconstruction, as in a score-function estimator")
+    if heads and (has_normal_noise or any(head.meets_an_array for head in heads)):
+        read = [tensor for layer in marks.ancestors for tensor, _ in layer.operands]
+        if reach(read, heads)[reach([parts.watched.value], heads)].all():
+            raise CannotFollow(f"the decoder reads the whole of q(z). {UNREAD_DRAW}")
+    if has_normal_noise and parts.watcher.draws_without_gradient:
         raise Mistaken("z_detached", "z comes from .sample() or torch.normal.")
-    if any(noise.function in NORMAL for noise in marks.noise):
-        is_of_x = only(watched.watcher.tags.read(reconstruction.compared), ROW, LOST)
-        if not is_of_x or any(layer.inputs and layer.inputs.pending for layer in marks.ancestors):
-            raise Mistaken(None, "Noise is decoded that no mean from the encoder was added to.")
-        raise CannotFollow("no mean + scale * noise is decoded. For a diagonal q(z), use a Normal")
+    if has_normal_noise:
+        raise Mistaken(None, "The decoder reads noise, but not both q(z)'s mean and its scale.")
     if marks.picks or any(noise.function != "bernoulli" for noise in marks.noise):
-        raise CannotFollow("its latent variable is not Gaussian")
+        raise CannotFollow(f"its latent variable may not be Gaussian. {UNREAD_DRAW}")
     detail = "No noise reaches the decoder. If the model is in eval mode, call .train()."
     raise Mistaken("z_noise_left_out", detail)
 
@@ -99,8 +119,8 @@ def check_z_is_drawn(watched: Watched, reconstruction: Reconstruction) -> None:
 def check_y_is_given(reconstruction: Reconstruction, classifiers: list[Source]) -> None:
     """q(y|x) is known by its weights, since the loss may not read the call that gave the guess."""
     marks = reconstruction.marks
-    of_q_y = {given.sources for x in classifiers if x.has_softmax for _, given in x.weights}
-    guesses = {s for s in marks.ancestors if any(m.sources in of_q_y for _, m in s.weights)}
+    of_q_y = {source for layer in classifiers if layer.has_softmax for source in layer.parameters}
+    guesses = {layer for layer in marks.ancestors if layer.parameters & of_q_y}
     if not guesses and not any(layer.has_softmax and marks.noise for layer in marks.picks):
         return
     if marks.noise:

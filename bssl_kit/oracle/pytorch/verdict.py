@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,10 +9,9 @@ from bssl_kit.oracle.formula.fitting import GradientFit
 from bssl_kit.oracle.formula.verdict import has_right_value, judge_record
 from bssl_kit.oracle.formula.wording import TITLES
 from bssl_kit.oracle.mistakes.entry import WITH_LABEL_NETWORK
-from bssl_kit.oracle.pytorch import KEY, CannotFollow, Mistaken, explaining
+from bssl_kit.oracle.pytorch import KEY, CannotFollow, Mistaken, accounting, explaining
 from bssl_kit.oracle.pytorch.arguments import Given
 from bssl_kit.oracle.pytorch.calling import Watched
-from bssl_kit.oracle.pytorch.classifier import PARALLEL
 from bssl_kit.oracle.pytorch.data import as_numpy
 from bssl_kit.oracle.pytorch.locating import ModelParts
 from bssl_kit.oracle.pytorch.marks import Draw
@@ -22,9 +20,9 @@ from bssl_kit.oracle.pytorch.tagging import SUMMARY, only
 from bssl_kit.oracle.pytorch.views import Networks
 from bssl_kit.oracle.pytorch.wiring import Wiring
 from bssl_kit.oracle.record import WEIGHTS, Record
-from bssl_kit.oracle.report import Report, blame, doubt, fail, some
+from bssl_kit.oracle.report import Report, blame, doubt, fail
 from bssl_kit.oracle.statistics import warn_of_positive_log_variances
-from bssl_ref import Array, require
+from bssl_ref import require
 
 
 @dataclass
@@ -49,36 +47,6 @@ class CallReport:
         if self.report.verdict == "fail":
             return all(cause.endswith("_dropped") for cause in self.report.causes)
         return self.report.verdict == "pass" or not self.may_stop_gradients
-
-
-def is_parallel(gradient: Array, direction: Array) -> bool:
-    lengths = np.linalg.norm(gradient) * np.linalg.norm(direction)
-    return not gradient.any() or np.vdot(gradient, direction) > (1 - PARALLEL) * lengths
-
-
-def weight_decay(networks: Networks, names: dict[Tensor, str]) -> float:
-    """The value of the penalty on the parameters that no term accounts for."""
-    watched, total, rates, strange = networks.parts.watched, 0.0, {}, []
-    for source in watched.gradients.keys() - networks.used:
-        parameter, gradient = as_numpy(source.leaf), as_numpy(watched.gradients[source])
-        if is_parallel(gradient, parameter):
-            total += np.vdot(gradient, parameter) / 2
-            rates[source] = np.linalg.norm(gradient) / np.linalg.norm(parameter)
-        elif is_parallel(gradient, np.sign(parameter)):
-            total += np.vdot(gradient, parameter)
-            rates[source] = np.abs(gradient).max()
-        else:
-            strange.append(source)
-    # Any penalty on a constant array looks like a decay. One that no layer reads must share a rate.
-    usual = [rate for source, rate in rates.items() if source in watched.read_by_layers]
-    strange += [s for s, rate in rates.items() if not np.isclose(usual, rate, PARALLEL, 0).any()]
-    if strange:
-        listed = sorted(names.get(s.leaf, "a parameter outside the module") for s in strange)
-        raise CannotFollow(
-            f"it uses {some(listed)} in a term that is no weight decay. If that is a weight KL, the"
-            " weights are never drawn; declare any other term as extra"
-        )
-    return total
 
 
 def check_model(read: str, declared: str | None, report: Report) -> None:
@@ -155,21 +123,22 @@ def remarks(record: Record, networks: Networks) -> list[str]:
 def judge_networks(
     call: CallReport, networks: Networks, names: dict[Tensor, str], given: Given
 ) -> None:
-    record = record_of(networks, given, weight_decay(networks, names))
+    record = record_of(networks, given, accounting.weight_decay(networks, names))
     draft = judge_record(record)
-    report = call.report = draft.report
-    explaining.judge_arrays_without_kl(report, networks, names)
+    explaining.judge_bypass(draft, networks)
+    report = draft.report
+    accounting.judge_arrays_without_kl(report, networks, names)
     if draft.is_unreadable:
         explaining.explain_unreadable(draft, networks)
     has_own_draws = draft.guess.views.get("q_z", False) is networks.kl_draws_view
     if draft.guess.importance and has_own_draws:
         doubt(report, "The importance weights take their KL from another draw than is decoded.")
     check_declared_terms(report, record, networks)
-    judge_noise(report, networks, has_formula=KEY in draft.weights)
+    judge_noise(draft, networks)
     if not record.knows_variance and networks.parts.computes_an_unused_scale():
         fail(report, KEY, "never reads the decoder's own scale.", "decoder_variance_unused")
     if report.verdict != "fail":
-        explaining.account_for_every_part(report, networks, names)
+        accounting.account_for_every_number(report, networks, names)
     report.lines += remarks(record, networks)
     warn_of_positive_log_variances(report, record)
 
@@ -180,15 +149,14 @@ def judge_networks(
         f"Read as {record.model}{decoder}: D = {sizes.features}, Z = {sizes.latent}, K ="
         f" {sizes.classes}, L = {sizes.samples}."
     ]
-    call.fit, call.has_formula = draft.fit, KEY in draft.weights
+    call.report, call.fit, call.has_formula = report, draft.fit, KEY in draft.weights
     is_by_design = "kl_path_derivative" in report.causes or draft.guess.is_surrogate
     call.is_an_estimator = is_by_design and draft.explains_value
     has_unknown_weights = not is_decoder_read or (draft.guess.importance and not draft.fit.fits)
     may_be_surrogate = bool(record.has_several_draws and has_unknown_weights)
     may_be_surrogate &= not networks.parts.watched.has_a_source_without_gradient
     call.may_stop_gradients = is_by_design or (may_be_surrogate and not has_right_value(draft))
-    of_weights = [gaussian for array in networks.arrays for gaussian in array.gaussians]
-    call.draws = [g.draw for g in networks.wiring.gaussians + networks.kl_draws + of_weights]
+    call.draws = [gaussian.draw for gaussian in networks.gaussians]
     call.summary = draft.summary
 
 

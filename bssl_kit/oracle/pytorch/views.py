@@ -52,6 +52,12 @@ class Networks:
         return laid_out(name, whole, self.wiring.arrangements)
 
     @property
+    def gaussians(self) -> list[Gaussian]:
+        """Every draw that the bound reads, of z and of the weights."""
+        of_weights = [gaussian for array in self.arrays for gaussian in array.gaussians]
+        return self.wiring.gaussians + self.kl_draws + of_weights
+
+    @property
     def used(self) -> set[Source]:
         return {source for sources in self.sources.values() for source in sources}
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bssl_kit.oracle.pytorch import CannotFollow, functions
+from bssl_kit.oracle.pytorch import CannotFollow, functions, repeats
 from bssl_kit.oracle.pytorch.data import Data
 from bssl_kit.oracle.pytorch.functions import Call
 from bssl_kit.oracle.pytorch.inputs import Inputs
@@ -22,6 +22,7 @@ from bssl_kit.oracle.pytorch.operations import Tracer, callers, tensors_in, user
 from bssl_kit.oracle.pytorch.tagging import BYPASS, DRAW, LOST, ROW, only, span, tagged
 
 RESCALED, MASKED, UNSEEN = "z is rescaled", "z is masked", "computed out of sight"
+TWO_FACTORS = "scaled noise is multiplied by another array"
 LARGEST_PADDING = 1e-4
 
 
@@ -87,13 +88,10 @@ class Watcher(TorchFunctionMode):
             operands = []  # these take only a shape from their argument
         call = Call(name, args, kwargs, is_in_place, operands, [*map(self.marks_of, operands)])
         with functions.without_checkpoints():
-            return self.run_with_tags(func, call)
-
-    def run_with_tags(self, func: Any, call: Call) -> Any:
-        self.inputs.tag_x(call)
-        with self.tracer:
-            self.inputs.tag_inputs(call)
-            return self.run(func, call)
+            self.inputs.tag_x(call)
+            with self.tracer:
+                self.inputs.tag_inputs(call)
+                return self.run(func, call)
 
     def run(self, func: Any, call: Call) -> Any:
         now = call.joint
@@ -109,6 +107,9 @@ class Watcher(TorchFunctionMode):
             with torch.no_grad():
                 outputs = func(*call.args, **call.kwargs)
             return self.cut(outputs, call, now)
+        elif self.has_resized_logits(call):
+            call.substitute(call.operands[0], self.cut(call.operands[0], call, now))
+            return self.__torch_function__(func, (), call.args, call.kwargs)
         now = self.before(call, now)
         self.note_meetings(call, now)
 
@@ -138,6 +139,9 @@ class Watcher(TorchFunctionMode):
         name, operands = call.name, call.operands
         if name in functions.LOG_GAMMAS:
             return replace(now, notes=now.notes | {name})
+        has_pending_draw = name in functions.PRODUCTS and any(m.pending for m in call.marks)
+        if has_pending_draw and any(len(t.unique()) > 1 for t, m in call.pairs() if not m.sources):
+            return replace(now, notes=now.notes | {TWO_FACTORS})
         if not now.has_layer:
             return now
         if name in functions.SIGMOIDS and now.logits is None:
@@ -195,6 +199,8 @@ class Watcher(TorchFunctionMode):
         was_compared = any(m.reconstructions for m in call.marks)
         others = [m for m in call.marks if not m.reconstructions and was_compared]
         is_scaled_whole = call.name in functions.PRODUCTS and all(m.is_weights for m in others)
+        for source in (source for marks in others for source in marks.sources):
+            source.weighs_error |= call.name in functions.PRODUCTS
         for tensor in tensors_in(result):
             is_view = any(address(tensor) == address(operand) for operand in call.operands)
             if is_view and not call.is_in_place:
@@ -222,14 +228,27 @@ class Watcher(TorchFunctionMode):
             for tensor, m in call.pairs()
         )
 
+    @staticmethod
+    def has_resized_logits(call: Call) -> bool:
+        """A softmax of some of a layer's outputs, or of more than them, gets a layer of its own."""
+        if call.name not in functions.SOFTMAXES or call.joint.reconstructions:
+            return False
+        shape, layers = call.operands[0].shape, [s.leaf for s in call.marks[0].sources if s.inputs]
+        return len(layers) == 1 and layers[0].shape[:-1] == shape[:-1] and layers[0].shape != shape
+
     def cut(self, outputs: Any, call: Call, given: Marks) -> Any:
+        """A layer's outputs, as equal tensors whose history starts at a new Source."""
         if isinstance(outputs, tuple):
             return tuple(self.cut(output, call, given) for output in outputs)
         if outputs is None:
             return None
         is_trained = any(source.is_trained for source in given.sources)
-        source = Source(outputs.detach().requires_grad_(), is_trained, given, call.pairs())
-        self.sources.append(source)
+        leaf = outputs.detach().requires_grad_()
+        source = Source(leaf, is_trained, given, call.pairs(), call.name)
+        if earlier := repeats.earlier_call(source, self.sources):
+            source = earlier
+        else:
+            self.sources.append(source)
         output = source.leaf.clone()  # which the user's code may change in place
         marks = Marks(
             sources=frozenset([source]),
@@ -250,11 +269,13 @@ class Watcher(TorchFunctionMode):
         decoded = [(t, m) for t, m in pairs if m.has_layer and not m.reconstructions]
         decoded = [(t, m) for t, m in decoded if t.requires_grad and torch.is_grad_enabled()]
         targets = [self.data.as_target(t) for t, m in pairs if decoded and not m.sources]
-        target = next((t for t in targets if t is not None), None)
+        target, is_complement = next(filter(None, targets), (None, False))
         if target is None:
             return None
         compared, its = decoded[0]
         is_gaussian, output, logits = name in functions.SQUARED_ERRORS, compared, its.logits
+        if logits is None and name == "binary_cross_entropy":
+            logits = compared.logit()
         if logits is None and name in functions.PRODUCTS and len(its.sources) == 1:
             logits = next(iter(its.sources)).leaf  # as in x * softplus(-logits)
         if not is_gaussian and logits is not None and logits.numel() == output.numel():
@@ -263,7 +284,9 @@ class Watcher(TorchFunctionMode):
         copies = output.clone(), compared.clone(), target.detach().clone()
         output, compared, target = torch.broadcast_tensors(*copies)
         self.reconstructions.append(
-            Reconstruction(output, compared, target, name, is_gaussian, is_swapped, its)
+            Reconstruction(
+                output, compared, target, name, is_gaussian, is_swapped, is_complement, its
+            )
         )
         if name == "gaussian_nll_loss":
             self.reconstructions[-1].companions.update(call.marks[-1].sources)
@@ -302,24 +325,20 @@ class Watcher(TorchFunctionMode):
 
     def finish_draws(self, z: Tensor, now: Marks) -> Marks:
         """A sum of weights with noise is a draw of weights. Any other is z."""
-        first_entry = sum(draw.z.numel() for draw in self.draws)
-        # Scaled noise that is used again, as with the opposite sign, makes another draw.
-        finished = frozenset(d if d.z is None else replace(d) for d in now.pending)
-        for draw in finished:
-            draw.z, draw.marks, draw.first_entry = z.clone(), now, first_entry
-            self.draws.append(draw)
+        if finished := repeats.earlier_draws(z, now, self.draws):
+            z.copy_(finished[0].z)
+        else:
+            # Scaled noise that is used again, as with the opposite sign, makes another draw.
+            finished = [d if d.z is None else replace(d) for d in now.pending]
+            first_entry = sum(draw.z.numel() for draw in self.draws)
+            for draw in finished:
+                draw.z, draw.marks, draw.first_entry = z.clone(), now, first_entry
+            self.draws += finished
         now = replace(now, pending=frozenset())
         if not now.has_layer:
             self.drawn.add(address(z))
-            return replace(now, weight_draws=now.weight_draws | finished)
-        entries = tagged(DRAW, first_entry + np.arange(z.numel()).reshape(z.shape))
+            return replace(now, weight_draws=now.weight_draws.union(finished))
+        entries = tagged(DRAW, finished[0].first_entry + np.arange(z.numel()).reshape(z.shape))
         self.tags.write(z, only(self.tags.read(z), ROW, LOST) | entries)  # draw.z keeps the rest
         other_noise = now.noise.difference(*(draw.origins for draw in finished))
-        return replace(now, draws=now.draws | finished, noise=other_noise)
-
-
-class Untagged(Watcher):
-    """Finds the draws, and spends no time on following rows."""
-
-    def run_with_tags(self, func: Any, call: Call) -> Any:
-        return self.run(func, call)
+        return replace(now, draws=now.draws.union(finished), noise=other_noise)

@@ -21,8 +21,9 @@ class Wiring:
         watched, reconstructions = parts.watched, parts.reconstructions
         scope.check_likelihood(watched, reconstructions)
         scope.check_one_latent(watched, reconstructions)
+        scope.check_each_network_runs_once(parts)
         for reconstruction in reconstructions:
-            scope.check_z_is_drawn(watched, reconstruction)
+            scope.check_z_is_drawn(parts, reconstruction)
             scope.check_y_is_given(reconstruction, parts.classifiers)
         scope.check_each_layer_passes_a_gradient(watched)
         scope.check_noise_enters_through_z(watched, parts.draws)
@@ -31,7 +32,6 @@ class Wiring:
             check_noise_is_used_as_drawn(gaussian)
         scope.check_kl_is_unclamped(watched, self.gaussians, parts.encoders)
 
-        classifier.merge_repeats(parts.classifiers, parts.gradients, len(self.data.x))
         self.n_classes = parts.count_classes()
         self.links = Links(parts.watcher, parts.draws, self.n_classes, parts.has_classes)
         self.links.check_means_and_scales()

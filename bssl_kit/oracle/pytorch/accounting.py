@@ -1,0 +1,121 @@
+"""Account for every number that is trained. Otherwise a loss that leaves out a part of its model
+would pass as the bound of a smaller one."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bssl_kit.oracle.pytorch import KEY, CannotFollow
+from bssl_kit.oracle.pytorch.data import as_numpy
+from bssl_kit.oracle.pytorch.functions import CHANNEL_NORMS
+from bssl_kit.oracle.pytorch.marks import Source, differentiate
+from bssl_kit.oracle.pytorch.operations import OperationMode, tensors_in
+from bssl_kit.oracle.pytorch.views import Networks
+from bssl_kit.oracle.report import Report, doubt, fail, some
+
+SAME_RATE = 1e-4
+UNREAD = (
+    "This may be the bug: a missing label term, weights without their noise, an unused scale, or"
+    " one slice read twice. If it is meant, remove those numbers or freeze their parameters with"
+    " requires_grad_(False)."
+)
+
+
+def decay_of(parameter: Tensor, gradient: Tensor) -> tuple[float, float]:
+    """The rate and the value of the L2 or L1 penalty with that gradient, or NaN if neither fits."""
+    values, slopes = as_numpy(parameter), as_numpy(gradient)
+    for power, direction in (2, values), (1, np.sign(values)):
+        rate = np.vdot(slopes, direction) / np.vdot(direction, direction)
+        if rate > 0 and np.allclose(slopes, rate * direction, SAME_RATE, SAME_RATE * rate):
+            return rate, np.vdot(slopes, values) / power
+    return np.nan, np.nan
+
+
+def weight_decay(networks: Networks, names: dict[Tensor, str]) -> float:
+    """The value of the penalty on the parameters that no term accounts for.
+
+    The KL of a scale that is never drawn can look like a decay. So a parameter may have a rate of
+    its own only if it is, by itself, the weights of some layer.
+    """
+    watched = networks.parts.watched
+    penalised = watched.gradients.keys() - networks.used
+    decays = {s: decay_of(s.leaf, watched.gradients[s]) for s in penalised}
+    alone = {marks.sources for layer in watched.layers for _, marks in layer.weights}
+    usual = [rate for s, (rate, _) in decays.items() if frozenset([s]) in alone]
+    strange = [
+        s for s, (rate, _) in decays.items() if not np.isclose(usual, rate, SAME_RATE, 0).any()
+    ]
+    if strange:
+        listed = sorted(names.get(s.leaf, "a parameter outside the module") for s in strange)
+        raise CannotFollow(
+            f"it uses {some(listed)} in a term that we could not read as a weight decay. If that is"
+            " a weight KL, the weights are never drawn, or not as mean + scale * noise. If it is a"
+            " term of your own, declare it as extra"
+        )
+    return sum(value for _, value in decays.values())
+
+
+def judge_arrays_without_kl(report: Report, networks: Networks, names: dict[Tensor, str]) -> None:
+    gradients = networks.parts.gradients
+    missing = [array for array in networks.arrays if not array.sources & gradients.keys()]
+    if 0 < len(missing) < len(networks.arrays):
+        listed = {names.get(s.leaf, "a parameter") for array in missing for s in array.sources}
+        detail = f"It has none for {some(sorted(listed))}."
+        fail(report, KEY, "lacks part of the weight KL.", "weight_kl_incomplete", detail)
+
+
+class Ungated(OperationMode):
+    """A backward pass in which a NaN is not stopped by a ReLU, a clamp, a mask or a maximum."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, result = func.overloadpacket.__name__, func(*args, **kwargs or {})
+        if name == "isnan":  # asked by a hook on the gradient, such as Pyro's, which would warn
+            return torch.zeros_like(result)
+        is_gate = name.endswith("_backward") or name.startswith(("where", "masked_fill"))
+        for operand in tensors_in(args) if isinstance(result, Tensor) else []:
+            if name.startswith("scatter") or (is_gate and operand.shape == result.shape):
+                is_reached = operand.isnan().any() if "scatter" in name else operand.isnan()
+                result = result.masked_fill(is_reached, np.nan) if is_reached.any() else result
+        return result
+
+
+def entries_read(tensors: list[Tensor], sources: Collection[Source]) -> dict[Source, Tensor]:
+    """A gradient of NaN reaches each entry that the tensors read, even if they multiply it by 0."""
+    probe = np.nan * sum(tensor.sum() for tensor in tensors)
+    with torch.autograd.set_detect_anomaly(False), Ungated():
+        gradients = differentiate(probe, sources)
+    return {source: gradient.isnan() for source, gradient in gradients.items()}
+
+
+def account_for_every_number(report: Report, networks: Networks, names: dict[Tensor, str]) -> None:
+    """Each entry of a parameter, and each unit of a layer, must be read by a layer or by a term."""
+    watched, extra = networks.parts.watched, torch.as_tensor(networks.parts.watched.extra)
+    of_extra = [layer for s in watched.watcher.marks_of(extra).sources for layer in s.network]
+    operands = [tensor for layer in watched.layers + of_extra for tensor, _ in layer.operands]
+    by_layers = entries_read([extra, *operands], watched.watcher.sources)
+    by_terms = entries_read([watched.value], networks.used)
+
+    is_read: dict[str, Any] = {name: False for p, name in names.items() if p.requires_grad}
+    for source in watched.watcher.sources:
+        entries = torch.zeros_like(source.leaf, dtype=torch.bool)
+        entries = entries | by_layers.get(source, False) | by_terms.get(source, False)
+        if source.inputs is None and source.is_trained:
+            name = names.get(source.leaf, f"the parameter used at {source.line}")
+        elif source in watched.layers and any(s.is_trained for s in source.parameters):
+            axis = 1 if "conv" in source.function or source.function in CHANNEL_NORMS else -1
+            entries = torch.atleast_2d(entries).movedim(axis, 0).flatten(1).any(dim=1)
+            owners = some(sorted(names.get(s.leaf, source.line) for s in source.parameters))
+            name = f"the {len(entries)} outputs of the layer with {owners}"
+        else:
+            continue
+        is_read[name] = entries.flatten().cpu().numpy() | is_read.get(name, False)
+    unread = [
+        f"{np.sum(~entries)} of {name}" if np.any(entries) else name
+        for name, entries in sorted(is_read.items())
+        if not np.all(entries)
+    ]
+    if unread:
+        doubt(report, f"No term of the bound reads {some(unread)}. {UNREAD}")
