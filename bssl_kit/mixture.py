@@ -6,8 +6,6 @@ exact maximisations of one lower bound, so the bound never falls. n points, d di
 components; the updates are those of Bishop's Pattern Recognition and Machine Learning, 10.2.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -16,16 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bssl_ref import (
-    Array,
-    Terms,
-    as_counts,
-    as_rows,
-    check_numbers,
-    log_softmax,
-    require,
-    standardization,
-)
+from bssl_ref import Array, Terms, as_counts, as_rows, check_numbers, log_softmax, require
 
 __all__ = ["Mixture", "fit_mixture"]
 
@@ -35,13 +24,14 @@ TOLERANCE = 1e-3  # a fit has settled when its bound rises by less than this
 MIN_POINTS = 0.5  # a component that explains less than this many points is switched off
 MIN_SPAN, MAX_SPAN = 1e-150, 1e150  # of a column that varies: its square must be a float
 MIN_MEASURED = 5  # points, from which a cluster's width is taken seriously
+FAR_SEED_EVERY = 4  # one seed in this many is chosen by its distance alone
 TRIAL_ITERATIONS = 20  # for each number of components. Only the best fit is taken further
 COLUMN_COMPONENTS, COLUMN_ITERATIONS = 8, 3  # of the rough fit to each column alone
 
 # The prior. Its scale comes from within the points' clusters, so units and gaps do not matter.
 CONCENTRATION = 1.0
-MIN_REACH = 10.0  # a mean's prior is at least this many times as wide as its cluster
-GAP_REACH = 5.0  # it is also this many times as wide as the gap to the nearest heavier cluster
+MEAN_PRECISION = 0.01  # a component's mean is as sure as if it had this many points
+NEIGHBOURHOOD = 100.0  # a cluster's widths inform others up to about this many widths away
 WIDTH_RATIO = 2.0  # a cluster's prior width is within this factor of its measured width
 STRENGTHS = np.array([1, 8])  # a prior covariance counts as this many points for each dimension
 FLAT_VARIANCE = 1e-6  # the share of a column's variance that keeps a flat direction's above 0
@@ -110,41 +100,34 @@ class Mixture:
         return draws
 
 
-class Prior(NamedTuple):
-    concentration: float
+class Belief(NamedTuple):
+    """A distribution over K components. The prior and the posterior both have this form."""
+
+    taken: Array  # (K,). Each stick's share is Beta(taken, left)
+    left: Array
     mean: Array  # (K, d)
     mean_precision: Array  # (K,)
     dof: Array  # (K,), the Wishart's degrees of freedom
     scatter: Array  # (K, d, d), the inverse of the Wishart's scale
 
 
-class Posterior(NamedTuple):
-    taken: Array  # the Beta distribution of each stick's share has parameters (taken, left)
-    left: Array
-    mean: Array  # this and the rest are as in the prior
-    mean_precision: Array
-    dof: Array
-    scatter: Array
-
-
-def update_components(points: Array, responsibilities: Array, prior: Prior) -> Posterior:
+def update_components(points: Array, responsibilities: Array, prior: Belief) -> Belief:
     """The best posterior over weights, means and precisions, given responsibilities, (n, K)."""
     counts = responsibilities.sum(axis=0)
     counts_from_here_on = np.cumsum(counts[::-1])[::-1]
     later_counts = np.append(counts_from_here_on[1:], 0)
 
     mean_precision = prior.mean_precision + counts
-    prior_count = np.reshape(prior.mean_precision, (-1, 1))
-    totals = prior_count * prior.mean + responsibilities.T @ points
+    totals = prior.mean_precision[:, None] * prior.mean + responsibilities.T @ points
     mean = totals / mean_precision[:, None]
 
     residuals = points.T - mean[:, :, None]  # (K, d, n)
     scatter_of_points = (residuals * responsibilities.T[:, None]) @ residuals.swapaxes(1, 2)
     offset = mean - prior.mean
-    scatter_of_mean = (prior_count * offset)[:, :, None] * offset[:, None, :]
-    return Posterior(
-        taken=1 + counts,
-        left=prior.concentration + later_counts,
+    scatter_of_mean = np.einsum("k,ki,kj->kij", prior.mean_precision, offset, offset)
+    return Belief(
+        taken=prior.taken + counts,
+        left=prior.left + later_counts,
         mean=mean,
         mean_precision=mean_precision,
         dof=prior.dof + counts,
@@ -152,7 +135,7 @@ def update_components(points: Array, responsibilities: Array, prior: Prior) -> P
     )
 
 
-def update_responsibilities(points: Array, q: Posterior) -> Array:
+def update_responsibilities(points: Array, q: Belief) -> Array:
     """The best log-probability of each point's component, (n, K), given the posterior."""
     log_taken = digamma(q.taken) - digamma(q.taken + q.left)  # both are expected logs of a share
     log_left = digamma(q.left) - digamma(q.taken + q.left)
@@ -170,23 +153,22 @@ def update_responsibilities(points: Array, q: Posterior) -> Array:
     return log_softmax(log_densities + (log_weights - cost))
 
 
-def log_normalizer(p: Prior | Posterior) -> Array:
-    """log of the integral of an unnormalised normal-Wishart, less what cancels in the bound."""
-    d, dof = p.mean.shape[-1], np.asarray(p.dof)
-    gammas = log_gamma((dof[..., None] - np.arange(d)) / 2).sum(axis=-1)
+def log_normalizer(p: Belief) -> Array:
+    """log of each Beta's and normal-Wishart's integral, (K,), less what cancels in the bound."""
+    d = p.mean.shape[1]
+    log_beta = log_gamma(p.taken) + log_gamma(p.left) - log_gamma(p.taken + p.left)
+    gammas = log_gamma((p.dof[:, None] - np.arange(d)) / 2).sum(axis=1)
     log_det = np.linalg.slogdet(p.scatter).logabsdet
-    return gammas - (dof * log_det + d * np.log(p.mean_precision)) / 2
+    return log_beta + gammas - (p.dof * log_det + d * np.log(p.mean_precision)) / 2
 
 
-def lower_bound(responsibilities: Array, q: Posterior, prior: Prior) -> float:
+def lower_bound(responsibilities: Array, q: Belief, prior: Belief) -> float:
     """The bound on log p(points), where q is update_components of these responsibilities."""
-    log_beta = log_gamma(q.taken) + log_gamma(q.left) - log_gamma(q.taken + q.left)
-    sticks = np.sum(log_beta + np.log(prior.concentration))
-    gaussians = np.sum(log_normalizer(q) - log_normalizer(prior))
+    components = np.sum(log_normalizer(q) - log_normalizer(prior))
     used = responsibilities[responsibilities > 0]
     entropy = -np.sum(used * np.log(used))
     n, d = len(responsibilities), q.mean.shape[1]
-    return float(sticks + gaussians + entropy - n * d * np.log(np.pi) / 2)
+    return float(components + entropy - n * d * np.log(np.pi) / 2)
 
 
 def one_hot(owner: Array) -> Array:
@@ -206,7 +188,7 @@ def seed_components(points: Array, n_components: int, rng: np.random.Generator) 
         if np.all(nearest == 0):
             break
         odds = nearest
-        if k % 2 == 1:  # split a populous cluster, or one wide cluster would take every centre
+        if k % FAR_SEED_EVERY > 0:  # split a populous cluster, or a wide one would take every seed
             usual = np.bincount(owner, nearest)[owner] / np.bincount(owner)[owner]
             odds = nearest / np.where(usual > 0, usual, 1)
         centre = rng.choice(len(points), p=odds / odds.sum())
@@ -214,13 +196,13 @@ def seed_components(points: Array, n_components: int, rng: np.random.Generator) 
 
 
 class Fit(NamedTuple):
-    prior: Prior
-    q: Posterior
+    prior: Belief
+    q: Belief
     responsibilities: Array  # (n, K), from which q was computed
     bounds: list[float]
 
 
-def ascend(points: Array, responsibilities: Array, prior: Prior, max_iterations: int) -> Fit:
+def ascend(points: Array, responsibilities: Array, prior: Belief, max_iterations: int) -> Fit:
     """Alternate the two updates until the bound settles."""
     q = update_components(points, responsibilities, prior)
     bounds = [lower_bound(responsibilities, q, prior)]
@@ -238,66 +220,55 @@ def heaviest_first(weights: Array, least: float) -> Array:
     return np.argsort(-weights)[: np.count_nonzero(weights > least)]
 
 
-def cluster_widths(residuals: Array, owner: Array) -> Array:
-    """The standard deviations, (K, d), to expect of each cluster. owner is each point's cluster.
+def expected_widths(means: Array, widths: Array, counts: Array) -> Array:
+    """The standard deviations, (K, d), to expect of clusters whose measured ones are `widths`.
 
-    They are the typical cluster's, unless the cluster's own are very different. So small clusters
-    borrow from the others, but one odd cluster cannot set the widths of the rest.
+    Each cluster takes the geometric mean of its neighbours', so a far cluster changes no other.
     """
-    counts = np.bincount(owner)[:, None]
-    own = np.sqrt(np.eye(len(counts))[owner].T @ residuals**2 / np.maximum(1, counts - 1))
-    is_measured = counts[:, 0] >= min(MIN_MEASURED, counts.max())
-    typical = np.median(own[owner[is_measured[owner]]], axis=0)
-    varies = typical > 0
-    typical[~varies] = typical[varies].mean() if varies.any() else 1.0  # for a constant column
-    widest = np.where(is_measured[:, None] & (own > 0), own * WIDTH_RATIO, np.inf)
-    return np.clip(typical, own / WIDTH_RATIO, widest)
+    is_measured = (counts >= min(MIN_MEASURED, counts.max())) & (widths > 0)
+    measured = np.where(is_measured, widths, np.inf)
+    squared_gaps = np.sum(((means[:, None] - means) / measured) ** 2, axis=2)
+    votes = counts.T / (NEIGHBOURHOOD**2 + squared_gaps)  # (K, K): of each cluster, for each
+    varies = is_measured.any(axis=0)
+    log_widths = np.log(np.where(is_measured, widths, 1))
+    typical = np.exp(votes @ log_widths / np.where(varies, votes @ is_measured, 1))
+    if varies.any():  # a constant column borrows the other columns' widths
+        typical[:, ~varies] = typical[:, varies].mean(axis=1, keepdims=True)
+    return np.clip(typical, widths / WIDTH_RATIO, measured * WIDTH_RATIO)
 
 
-def describe_clusters(points: Array, owner: Array) -> tuple[Array, Array]:
-    """Each cluster's mean, and a covariance with its widths and the correlations of them all."""
-    members = np.eye(owner.max() + 1)[owner]
-    means = members.T @ points / members.sum(axis=0)[:, None]
-    residuals = points - means[owner]
-    widths = cluster_widths(residuals, owner)
-    scaled = residuals / widths[owner]
-    scaled /= standardization(scaled)[1]
-    correlations = scaled.T @ scaled / len(points) + FLAT_VARIANCE * np.eye(points.shape[1])
-    return means, widths[:, :, None] * correlations * widths[:, None, :]
+def prior_for(points: Array, members: Array) -> Belief:
+    """A prior for each of the clusters that members, (n, K), lists one-hot."""
+    n, d = points.shape
+    counts = members.sum(axis=0)[:, None]
+    means = members.T @ points / counts
+    residuals = points - members @ means
+    widths = np.sqrt(members.T @ residuals**2 / np.maximum(1, counts - 1))
+    widths = expected_widths(means, widths, counts)
+    scaled = residuals / (members @ widths)
+    scaled /= np.where(scaled.any(axis=0), scaled.std(axis=0), 1)
+    correlations = scaled.T @ scaled / n + FLAT_VARIANCE * np.eye(d)  # shared by all clusters
+    covariances = widths[:, :, None] * correlations * widths[:, None, :]
 
+    def prior_with(strengths: Array) -> Belief:
+        ones = np.ones(len(means))
+        dof = d * strengths * ones
+        scatter = dof[:, None, None] * covariances
+        return Belief(ones, CONCENTRATION * ones, means, MEAN_PRECISION * ones, dof, scatter)
 
-def squared_gaps(means: Array, covariances: Array) -> Array:
-    """The squared distance from mean j to mean k, in component j's standard deviations, (K, K)."""
-    gaps = means[:, None] - means
-    return np.sum(gaps @ np.linalg.inv(covariances) * gaps, axis=2)
-
-
-def prior_for(points: Array, members: Array) -> Prior:
-    """A prior for each of the clusters that members, (n, K), lists one-hot and heaviest first."""
-    means, covariances = describe_clusters(points, members.argmax(axis=1))
-
-    # The vaguer the prior on its mean, the more a component costs. It need only reach the nearest
-    # heavier cluster, so a far cluster raises its own cost and no other's.
-    squares = squared_gaps(means, covariances)
-    to_heavier = np.array([0, *(squares[k, :k].min() for k in range(1, len(means)))])
-    mean_precision = 1 / (MIN_REACH**2 + GAP_REACH**2 * to_heavier)
-
-    def prior_with(strengths: Array) -> Prior:
-        dof = strengths * points.shape[1]
-        return Prior(CONCENTRATION, means, mean_precision, dof, dof[:, None, None] * covariances)
-
-    priors = [prior_with(np.full(len(means), strength)) for strength in STRENGTHS]
-    fits = [
-        log_normalizer(update_components(points, members, p)) - log_normalizer(p) for p in priors
-    ]
-    return prior_with(STRENGTHS[np.argmax(fits, axis=0)])
+    priors = [prior_with(strength) for strength in STRENGTHS]
+    after = np.array([log_normalizer(update_components(points, members, p)) for p in priors])
+    evidence = after - [log_normalizer(p) for p in priors]
+    return prior_with(STRENGTHS[np.argmax(evidence, axis=0)])
 
 
 def merge_nearest(fit: Fit) -> Array:
     """Each point's likeliest component, one-hot, after the two closest have become one."""
     counts = fit.responsibilities.sum(axis=0) + np.finfo(float).eps
     owner = fit.responsibilities.argmax(axis=1)
-    squares = squared_gaps(fit.q.mean, fit.prior.scatter / fit.prior.dof[:, None, None])
+    gaps = fit.q.mean[:, None] - fit.q.mean
+    precisions = fit.prior.dof[:, None, None] * np.linalg.inv(fit.prior.scatter)
+    squares = np.sum(gaps @ precisions * gaps, axis=2)
     costs = squares / (1 / counts[:, None] + 1 / counts)  # Ward's criterion
     np.fill_diagonal(costs, np.inf)
     kept, dropped = np.unravel_index(costs.argmin(), costs.shape)

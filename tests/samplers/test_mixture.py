@@ -22,6 +22,10 @@ AWKWARD = {
 }
 
 
+def shared_prior(n_components, *fields):
+    return mixture.Belief(*(np.array([field] * n_components, float) for field in fields))
+
+
 def test_digamma_is_the_slope_of_log_gamma():
     x = np.array([0.01, 0.5, 1, 7.3, 400])
     slope = [(math.lgamma(a * (1 + 1e-6)) - math.lgamma(a * (1 - 1e-6))) / (2e-6 * a) for a in x]
@@ -38,7 +42,7 @@ def test_one_update_matches_scikit_learn():
         degrees_of_freedom_prior=3.5,
         covariance_prior=[[2, 0.3], [0.3, 1]],
     )
-    prior = mixture.Prior(0.7, np.array([1.0, 2]), 0.3, 3.5, np.array([[2, 0.3], [0.3, 1]]))
+    prior = shared_prior(4, 1, 0.7, [1, 2], 0.3, 3.5, [[2, 0.3], [0.3, 1]])
     theirs._check_parameters(BLOBS)
     gaps = []
     for seed in 0, 1:
@@ -60,7 +64,7 @@ def test_one_update_matches_scikit_learn():
 
 def test_with_one_component_the_bound_is_the_log_evidence_by_quadrature():
     x = np.array([[0.3], [-1.0], [2.0]])
-    prior = mixture.Prior(1.0, np.zeros(1), 2.0, 4.0, np.eye(1))
+    prior = shared_prior(1, 1, 1, [0], 2, 4, [[1]])
     mean, precision = np.meshgrid(np.arange(-8, 8, 0.01), np.arange(0.005, 25, 0.01))
 
     def normal(a, centre, p):
@@ -142,6 +146,7 @@ FAR_ROWS = {
     "ten of -9999": np.c_[NOISE[:10, 0], np.full(10, -9999)],
     "a wide cluster": 1e6 + 1e3 * NOISE[:40],
     "a long cluster": 1e6 + [1, 1e3] * NOISE[:60],
+    "a wide cluster that holds most rows": 1e6 + 1e3 * NOISE,
     "a narrow cluster that holds most rows": 1e4 + 1e-4 * NOISE,
 }
 
@@ -177,6 +182,14 @@ def test_units_and_a_constant_timestamp_do_not_change_the_fit(unit):
     np.testing.assert_allclose(other.covariances / unit**2, plain.covariances, atol=1e-6)
 
 
+def test_shifting_the_points_shifts_the_means_and_nothing_else():
+    shift = np.array([1e6, -9999])
+    here, there = (fit_mixture(x, max_components=5) for x in (BLOBS, BLOBS + shift))
+    np.testing.assert_allclose(there.means - shift, here.means, atol=1e-6)
+    np.testing.assert_allclose(there.covariances, here.covariances, atol=1e-6)
+    np.testing.assert_allclose(there.weights, here.weights, atol=1e-6)
+
+
 def test_small_integers_and_numpys_error_state_change_nothing():
     points = np.r_[BLOBS, BLOBS + 300]
     expected = fit_mixture(points, max_components=5).log_density(points)
@@ -188,7 +201,14 @@ def test_small_integers_and_numpys_error_state_change_nothing():
 
 @pytest.mark.parametrize(
     "gap, d, widths",
-    [(10, 2, 1), (100, 2, 1), (1e5, 2, 1), (100, 10, 1), (100, 2, np.logspace(-1, 1, 8))],
+    [
+        (6, 2, 1),
+        (10, 2, 1),
+        (100, 2, 1),
+        (1e5, 2, 1),
+        (100, 10, 1),
+        (100, 2, np.logspace(-1, 1, 8)),
+    ],
 )
 def test_eight_clusters_are_found_with_their_widths(gap, d, widths):
     centres = gap * np.pad(list(np.ndindex(4, 2)), [(0, 0), (0, d - 2)])
@@ -199,7 +219,9 @@ def test_eight_clusters_are_found_with_their_widths(gap, d, widths):
     assert sorted(found) == list(range(len(fitted.weights)))
     assert np.all(abs(fitted.means[found] - centres) < 4.5 * widths[:, None] / np.sqrt(30))
     variances = np.trace(fitted.covariances[found], axis1=1, axis2=2) / d
-    np.testing.assert_allclose(np.sqrt(variances), widths, rtol=0.3)
+    ratios, measured = np.sqrt(variances) / widths, np.sqrt(noise.var(axis=0).mean(axis=1))
+    assert np.all(ratios > 0.85 * np.minimum(measured, 1))  # between the truth and the sample
+    assert np.all(ratios < 1.15 * np.maximum(measured, 1))
 
 
 @pytest.mark.parametrize("step", [0.5, 1, 2])
