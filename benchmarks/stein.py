@@ -1,4 +1,4 @@
-"""SVGD, its mixture and boosting. Each cell is the worst over the seeds.
+"""The default sampler, plain SVGD, the mixture and boosting. Each cell is the worst over the seeds.
 
 python benchmarks/stein.py known|mixture
 python benchmarks/stein.py nuts --table FILE  (a CSV file of numbers, with a 0 or 1 last)
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from common import header, np, row  # isort: skip
 
@@ -17,18 +18,32 @@ import autograd.numpy as anp
 from bssl_kit.boosting import boost_mixture
 from bssl_kit.mixture import fit_mixture
 from bssl_kit.stein import svgd
+from bssl_kit.stein.thinning import Draws
 from bssl_ref import Array
 
 SEEDS, N_PARTICLES, N_EXACT, N_ROWS = range(3), 200, 100_000, 400
-COLUMNS = "Target", "Default", "Plain", "Boosting's gain, first seed"
+COLUMNS = "Target", "Default", "Plain SVGD", "SVGD kept", "Boosting's gain, first seed"
 EFFECTS = np.array([28, 8, -3, 7, -1, 1, 18, 12])  # Rubin's eight schools (1981)
 ERRORS = np.array([15, 10, 16, 11, 9, 11, 10, 18])
+
+
+def run_default(log_prob: Any, starts: list[Array]) -> tuple[list[Array], int]:
+    """The particles from each start, and in how many runs SVGD's adjustment of them was kept."""
+    verdicts, agree_with = [], Draws.agree_with
+
+    def recorded(draws: Draws, points: Array) -> bool:
+        verdicts.append(agree_with(draws, points))
+        return verdicts[-1]
+
+    with patch.object(Draws, "agree_with", recorded):
+        runs = [svgd(log_prob, start, rng=seed) for seed, start in enumerate(starts)]
+    return runs, sum(verdicts)
 
 
 def compare(name: str, log_prob: Any, exact: Array) -> None:
     """Mean errors and spreads, in exact standard deviations, by default and with a bandwidth."""
     starts = [np.random.default_rng(s).normal(size=(N_PARTICLES, exact.shape[1])) for s in SEEDS]
-    default = [svgd(log_prob, start, rng=seed) for seed, start in enumerate(starts)]
+    default, n_kept = run_default(log_prob, starts)
     plain = [svgd(log_prob, start, bandwidth="median") for start in starts]
     cells = []
     for runs in default, plain:
@@ -36,7 +51,7 @@ def compare(name: str, log_prob: Any, exact: Array) -> None:
         spreads = np.std(runs, axis=1) / exact.std(axis=0)
         cells.append(f"{errors.max():.2g}; {spreads.min():.2g} to {spreads.max():.3g}")
     bounds = boost_mixture(log_prob, fit_mixture(default[0])).bounds
-    row(name, *cells, f"{bounds[-1] - bounds[0]:.2f}")
+    row(name, *cells, n_kept, f"{bounds[-1] - bounds[0]:.2f}")
 
 
 def gaussian(d: int, correlation: float, mean: float, scales: Any) -> tuple[Any, Array]:
@@ -106,13 +121,13 @@ def beside_nuts(path: str) -> None:
 
 def mixture() -> None:
     header("Eight clusters of 30", "Components, by seed", "KL")
-    for name, gap in ("10 sd apart", 10), ("100 sd apart", 100), ("rounded", 10), ("a stray", 10):
+    for name, gap in ("10 sd apart", 10), ("100 sd apart", 100), ("rounded", 10), ("far row", 10):
         fits, kls = [], []
         for rng in map(np.random.default_rng, SEEDS):
             noise = rng.normal(size=(N_EXACT, 2))
             exact = gap * np.resize(list(np.ndindex(4, 2)), noise.shape) + noise
             points = exact[:240].round() if name == "rounded" else exact[:240]
-            fits.append(fit_mixture(np.r_[points, [[0, -9999]]] if name == "a stray" else points))
+            fits.append(fit_mixture(np.r_[points, [[0, -9999]]] if name == "far row" else points))
             entropy = np.log(8) + np.log(2 * np.pi * np.e)
             kls.append(-fits[-1].log_density(exact[240:]).mean() - entropy)
         row(name, [len(fit.weights) for fit in fits], f"{max(kls):.2f}")

@@ -9,8 +9,6 @@ Each step follows the natural gradient (Lin, Khan and Schmidt, 2019). A componen
 in its own standard deviations, which is why no constant here depends on the target's units.
 """
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
 
@@ -44,9 +42,6 @@ PROBE_DISTANCE = 10.0  # in a component's standard deviations
 PROBE_DRAWS = 64
 CHECK_SEED = 0  # the checks have their own noise, so that they cannot change a fit
 UNCOVERED = 5.0  # q misses a point at which it is this many nats below the normalised target
-
-
-# ---- Refining the components that a mixture has ----
 
 
 def balanced_noise(n_components: int, d: int, rng: np.random.Generator) -> Array:
@@ -121,9 +116,6 @@ def refine(log_prob: LogProb, q: Mixture, rng: np.random.Generator) -> Mixture:
     return Mixture(q.weights[kept] / q.weights[kept].sum(), q.means[kept], q.covariances[kept])
 
 
-# ---- The bound, and new components ----
-
-
 def draw_log_ratios(log_prob: LogProb, q: Mixture, rng: np.random.Generator) -> tuple[Array, Array]:
     """A block of draws from q, and log_prob - log q at each."""
     points = q.sample(BLOCK_DRAWS, rng)
@@ -179,9 +171,6 @@ def grow(log_prob: LogProb, q: Mixture, max_components: int, rng: np.random.Gene
         else:
             failures += 1
     return q
-
-
-# ---- Checking the result ----
 
 
 def has_mass_beyond(log_prob: LogProb, q: Mixture, k: int, origin: Array) -> bool:

@@ -1,7 +1,5 @@
 """Call a user's log_prob or score, and refuse one whose gradient would be wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any

@@ -1,9 +1,7 @@
-"""SVGD, its mixture and Bayes-by-backprop on a logistic regression, beside the exact posterior.
+"""Plain SVGD, its mixture and Bayes-by-backprop beside an exact logistic-regression posterior.
 
 The problem and the resampling idea are from a blog post by the author of JamesBrofos/Stein.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +14,6 @@ from bssl_kit.demos.style import BLUE, GREEN, ORANGE, large_type, slide
 from bssl_kit.mixture import fit_mixture
 from bssl_kit.stein import svgd
 from bssl_ref import Array
-
-__all__: list[str] = []
 
 TRUE_WEIGHTS = np.array([3.0, 3.0])
 N_ROWS, N_PARTICLES, N_DRAWS = 100, 200, 500  # as in the post
@@ -49,7 +45,7 @@ def run(seed: int) -> Figure:
     def log_posterior(w: Array) -> Array:
         return log_likelihood(w) + ref.gaussian_log_density(w, 0.0, 0.0)
 
-    particles = svgd(log_posterior, rng.standard_normal((N_PARTICLES, 2)), rng=rng)
+    particles = svgd(log_posterior, rng.standard_normal((N_PARTICLES, 2)), bandwidth="median")
     mixture = fit_mixture(particles, rng=rng)
     mean, log_var = bayes_by_backprop(log_likelihood, rng)
     mean_field_draws = ref.reparameterize(mean, log_var, rng.standard_normal((N_DRAWS, 2)))

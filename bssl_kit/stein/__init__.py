@@ -5,8 +5,6 @@ dimensions. So by default Markov chains take the particles to the target. SVGD t
 in whitened coordinates, and its result is kept only if it agrees with the chains.
 """
 
-from __future__ import annotations
-
 import math
 import warnings
 from numbers import Integral
@@ -15,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bssl_kit.log_prob import LogProb, Score, Target
-from bssl_kit.stein.chains import prepare, run_langevin, run_metropolis
+from bssl_kit.stein.chains import climb, run_langevin, run_metropolis
 from bssl_kit.stein.convergence import stein_failure
 from bssl_kit.stein.plain import check_particles, stein_terms, svgd_step
 from bssl_kit.stein.whitening import PARTICLES_PER_DIMENSION, fit_whitening
@@ -55,11 +53,11 @@ def whitened_svgd(target: Target, particles: Array, steps: int, learning_rate: f
     return particles
 
 
-def corrected_svgd(
+def chains_then_svgd(
     target: Target, start: Array, steps: int, learning_rate: float, rng: np.random.Generator
 ) -> tuple[Array, str | None]:
     """The particles, and what is wrong with them, if anything."""
-    start = prepare(target, start, rng)
+    start = climb(target, start, rng)
     if target.is_noisy:
         arrived, have_mixed = run_langevin(target, start, steps, rng)
         end = whitened_svgd(target, arrived, steps, learning_rate)
@@ -80,12 +78,14 @@ def svgd(
     score: Score | None = None,
     rng: np.random.Generator | int = 0,
 ) -> Array:
-    """Move the particles, (n, d), to a density, and return where they end.
+    """Move particles, (n, d), to a density. By default, Markov chains do most of the work.
+
+    SVGD only adjusts the chains' draws, and its result is often discarded. For plain SVGD, give a
+    bandwidth, such as "median"; learning_rate is then in the target's own units.
 
     Give either log_prob, which maps (n, d) to (n,) in autograd.numpy and need not be normalised,
     or score, which maps (n, d) to the gradients, (n, d), and may use a new minibatch each call.
-    With a bandwidth it is the plain algorithm, and learning_rate is in the target's own units.
-    It warns if the particles have not converged.
+    It returns where the particles end, and warns if they have not converged.
     """
     check_numbers(0, Integral, steps=steps)
     check_numbers(0, learning_rate=learning_rate)
@@ -99,7 +99,7 @@ def svgd(
             return start
         if bandwidth is None and len(start) > 1:
             generator = np.random.default_rng(rng)
-            end, failure = corrected_svgd(target, start, int(steps), learning_rate, generator)
+            end, failure = chains_then_svgd(target, start, int(steps), learning_rate, generator)
         else:  # one particle has no spread to whiten, and climbs to a mode
             rule = "median" if bandwidth is None else bandwidth
             state = AdamState(start)
@@ -108,5 +108,5 @@ def svgd(
                 state = svgd_step(state, scores, learning_rate=learning_rate, bandwidth=rule)
             end, failure = state.position, stein_failure(target, start, state.position)
     if failure:
-        warnings.warn(f"SVGD has not converged: the particles {failure}", stacklevel=2)
+        warnings.warn(f"svgd has not converged: the particles {failure}", stacklevel=2)
     return end

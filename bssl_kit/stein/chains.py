@@ -5,8 +5,6 @@ of particles, after smart darting (Andricioaei, Straub and Voter, 2001), which w
 Both need a Metropolis test, so a noisy score gets Langevin dynamics (Welling and Teh, 2011).
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -14,13 +12,15 @@ import numpy as np
 from bssl_kit.log_prob import Target
 from bssl_kit.mixture import seed_components
 from bssl_kit.stein.thinning import Draws
-from bssl_kit.stein.whitening import Whitening, fit_whitening
+from bssl_kit.stein.whitening import Whitening, check_widths, fit_whitening
 from bssl_ref import Array, standardization
 
-__all__: list[str] = []
+JITTER = 1e-3  # parts equal particles, by this share of the start's standard deviation
+MAX_CLIMBS, MAX_STRIDES = 20, 60  # each climb has new axes, and takes up to this many strides
+FIRST_STRIDE = 0.03  # as a share of the particles' standard deviation
+LONGER, SHORTER = 1.2, 0.5  # the next stride, if the slope keeps its sign and if it turns
+MIN_STRIDE_GAIN, MIN_CLIMB_GAIN = 0.3, 2.0  # in nats for each dimension
 
-JITTER = 1e-3  # in the start's standard deviations
-MAX_SHRINKS, MIN_GAIN = 12, 2.0  # of the start, tenfold each; and its gain, in nats a dimension
 RESCUE_SWEEPS = 5  # at the end of the warm-up
 MAX_LENGTH = 6  # of the chains, in warm-ups
 
@@ -41,12 +41,31 @@ GROWTH = 1.3  # of the centre's reach. Its square is below 2, so a lucky run of 
 MAX_MEMORY = 0.4  # the correlation, beyond chance, of Langevin's ends with its earlier draws
 
 
-def prepare(target: Target, start: Array, rng: np.random.Generator) -> Array:
-    """Part the particles. Shrink them where that gains much, as for weights on unscaled columns."""
+def stride_uphill(target: Target, points: Array) -> Array:
+    """Rprop (Riedmiller and Braun, 1993) follows only the slope's sign, so no cliff throws it."""
+    scores = target.score(points)
+    whitening = fit_whitening(points, scores)
+    slopes = whitening.whiten_scores(scores)
+    strides = FIRST_STRIDE * whitening.whiten(points - points[0]).std(axis=0)
+    for _ in range(MAX_STRIDES):
+        is_steep = np.mean(np.abs(slopes) * strides, axis=1, keepdims=True) > MIN_STRIDE_GAIN
+        if not is_steep.any():
+            break
+        points = points + whitening.unwhiten(np.where(is_steep, np.sign(slopes) * strides, 0))
+        last_slopes, slopes = slopes, whitening.whiten_scores(target.trial_score(points))
+        strides = is_steep * strides * np.where(slopes * last_slopes > 0, LONGER, SHORTER)
+    return points
+
+
+def climb(target: Target, start: Array, rng: np.random.Generator) -> Array:
+    """Carry each far-out particle towards its own mode, which a chain would reach only slowly."""
     points = start + JITTER * standardization(start)[1] * rng.standard_normal(start.shape)
-    for _ in range(MAX_SHRINKS):
-        is_far_better = target.rise(points, points / 10) > MIN_GAIN * points.shape[1]
-        points = np.where(is_far_better[:, None], points / 10, points)
+    for _ in range(MAX_CLIMBS):
+        ends = stride_uphill(target, points)
+        is_far_better = target.rise(points, ends) > MIN_CLIMB_GAIN * points.shape[1]
+        if not is_far_better.any():
+            break
+        points = np.where(is_far_better[:, None], ends, points)
     return points
 
 
@@ -99,6 +118,7 @@ def jump(
     n = len(points)
     is_guide = (rng.permutation(n) < n // 2) | is_rescue
     x = (points - points[0]) / unit
+    check_widths(np.ptp(x, axis=0))
     means, stds = find_clusters(x[is_guide], rng)
 
     def nearest(rows: Array) -> Array:
@@ -140,7 +160,7 @@ def run_metropolis(
         mode_width = 1 / standardization(scores)[1]
         points = jump(target, moved, mode_width, sweeps_left <= RESCUE_SWEEPS, rng)
 
-    draws = Draws(points)
+    draws = Draws(points, target.score)
     for _ in range(MAX_LENGTH * n_warm_up):
         moved = hamiltonian_move(target, points, whitening, step_size, rng)
         points = jump(target, moved, mode_width, False, rng)

@@ -9,15 +9,11 @@ f(x) = x along the whitened axes, and with f = tanh along the coordinates, at th
 middle half of the particles, so that a few far ones cannot hide a collapse of the rest.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from bssl_kit.log_prob import Target
 from bssl_kit.stein.whitening import fit_whitening
 from bssl_ref import Array
-
-__all__: list[str] = []
 
 MAX_OFFSET = 0.2  # of the mean score, in standard deviations of the score
 MIN_VARIANCE, MAX_VARIANCE = 0.85, 1.5  # as shares of the target's

@@ -8,12 +8,9 @@ n particles in d dimensions move together, each along
 with the kernel k(a, b) = exp(-|a - b|^2 / h), and score the gradient of the log-density.
 """
 
-from __future__ import annotations
-
 import numpy as np
-from numpy.typing import ArrayLike
 
-from bssl_ref import AdamState, Array, Terms, adam_step, as_numbers, as_rows, check_numbers, require
+from bssl_ref import AdamState, Array, Terms, adam_step, as_rows, check_numbers, require
 
 MAX_PARTICLES = 10_000  # a step holds about three n x n matrices: 2.4 GB at the limit
 ROUNDING = 1e-14  # the share of a squared norm that rounding leaves between equal particles
@@ -103,15 +100,10 @@ def stein_terms(particles: Array, scores: Array, *, bandwidth: str | float = "me
 
 
 def svgd_step(
-    state: AdamState, scores: ArrayLike, *, learning_rate: float, bandwidth: str | float = "median"
+    state: AdamState, scores: Array, *, learning_rate: float, bandwidth: str | float = "median"
 ) -> AdamState:
     """Move the particles, state.position, one Adam step along the direction."""
     check_numbers(0, learning_rate=learning_rate)
-    scores = as_numbers("the score must be real numbers", scores)
-    shape = np.shape(state.position)
-    require(scores.shape == shape, f"the score must be {shape}, not {scores.shape}")
-    problem = f"the score is NaN, infinite or masked at step {state.step + 1}"
-    require(np.isfinite(scores).all(), problem)
     direction = stein_terms(state.position, scores, bandwidth=bandwidth)["direction"]
     with np.errstate(under="ignore"):
         return adam_step(state, -direction, learning_rate)

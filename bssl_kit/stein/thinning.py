@@ -2,41 +2,47 @@
 
 The draws are chosen as in kernel herding (Chen, Welling and Smola, 2010): greedily, so that the
 mean of some features over them is close to its mean over every draw. No history is kept.
+The features of position would miss a wrong width within distant modes, so the scores' are added.
 """
-
-from __future__ import annotations
 
 import numpy as np
 
+from bssl_kit.log_prob import Score
 from bssl_ref import Array, standardization
-
-__all__: list[str] = []
 
 TOLERANCE = 0.2  # of a feature's mean, over the largest error expected of n independent draws
 PRECISION = 0.17  # the standard error of a feature's mean over one chain, at which they may stop
 MAX_R_HAT = 1.1
 MAX_DRIFT = 6.0  # of the bulk's features from their first draw, in standard errors
+POSITIONS, BULK = [0, 1], 1  # among the three kinds of feature
+
+
+def two_moments(table: Array, mean: Array, std: Array) -> Array:
+    reach = np.sqrt(len(table))  # none of n points is more standard deviations out than this
+    standardized = np.clip((table - mean) / std, -reach, reach)
+    return np.hstack([standardized, standardized**2 / 2])
 
 
 class Draws:
-    def __init__(self, points: Array) -> None:
-        self.mean, self.std = standardization(points)
+    def __init__(self, points: Array, score: Score) -> None:
+        self.score = score
+        self.scaling, self.score_scaling = standardization(points), standardization(score(points))
         self.median = np.median(points, axis=0)
         self.width = np.median(np.abs(points - self.median), axis=0)
-        self.chosen = points.copy()
-        self.sums = self.features(points)  # over each chain's draws
+        self.chosen, self.chosen_features = points.copy(), self.features(points)
+        self.sums = self.chosen_features.copy()  # over each chain's draws
         self.sum_of_squares = np.sum(self.sums**2, axis=0)
         self.first, self.length = self.sums.mean(axis=0), 1
 
     def features(self, points: Array) -> Array:
-        """Each coordinate's place and size, (n, 4 d), in the tails and then in the bulk."""
-        reach = np.sqrt(len(points))  # none of n points is more standard deviations out than this
-        tails = np.clip((points - self.mean) / self.std, -reach, reach)
+        """(n, 3, 2 d): the first two moments of the tails, of the bulk and of the scores."""
+        tails = two_moments(points, *self.scaling)
         bulk = np.tanh((points - self.median) / self.width)
-        return np.hstack([tails, tails**2 / 2, bulk, bulk**2])
+        scores = two_moments(self.score(points), *self.score_scaling)
+        return np.stack([tails, np.hstack([bulk, bulk**2]), scores], axis=1)
 
-    def errors(self, points: Array) -> Array:
-        return self.features(points).mean(axis=0) - self.sums.mean(axis=0) / self.length
+    def errors(self, features: Array) -> Array:
+        return features.mean(axis=0) - self.sums.mean(axis=0) / self.length
 
     def add(self, points: Array) -> None:
         """Count each chain's next draw, and choose it if that makes the errors smaller."""
@@ -45,21 +51,20 @@ class Draws:
         self.sum_of_squares += np.sum(features**2, axis=0)
         self.length += 1
 
-        errors = self.errors(self.chosen)
-        changes = (features - self.features(self.chosen)) / len(points)
-        for i, change in enumerate(changes):
+        errors = self.errors(self.chosen_features)
+        for i, change in enumerate((features - self.chosen_features) / len(points)):
             changed = errors + change
-            if changed @ changed < errors @ errors:
-                self.chosen[i], errors = points[i], changed
+            if np.vdot(changed, changed) < np.vdot(errors, errors):
+                self.chosen[i], self.chosen_features[i], errors = points[i], features[i], changed
 
     def agree_with(self, points: Array) -> bool:
-        n, n_features = self.sums.shape
-        largest_by_chance = np.sqrt(2 * np.log(n_features) / n)
-        allowed = max(TOLERANCE * largest_by_chance, np.abs(self.errors(self.chosen)).max())
-        return bool(np.abs(self.errors(points)).max() <= allowed)
+        own_errors = np.abs(self.errors(self.chosen_features))
+        largest_by_chance = np.sqrt(2 * np.log(own_errors.size) / len(points))
+        allowed = max(TOLERANCE * largest_by_chance, own_errors.max())
+        return bool(np.abs(self.errors(self.features(points))).max() <= allowed)
 
     def are_precise(self) -> bool:
-        return bool(np.std(self.sums / self.length, axis=0).max() < PRECISION)
+        return bool(np.std(self.sums / self.length, axis=0)[POSITIONS].max() < PRECISION)
 
     def have_mixed(self) -> bool:
         """Whether each chain has ranged about as widely as all (R-hat), with no common drift."""
@@ -67,5 +72,6 @@ class Draws:
         mean = chain_means.mean(axis=0)
         variance = self.sum_of_squares / (len(self.sums) * self.length) - mean**2
         within = variance - chain_means.var(axis=0)
-        _, drift = np.split(np.abs(self.first - mean) / np.sqrt(variance / len(self.sums)), 2)
-        return bool(np.all(variance < MAX_R_HAT**2 * within) and np.all(drift < MAX_DRIFT))
+        drift = np.abs(self.first - mean) / np.sqrt(variance / len(self.sums))
+        has_ranged = variance < MAX_R_HAT**2 * within
+        return bool(has_ranged[POSITIONS].all() and drift[BULK].max() < MAX_DRIFT)

@@ -4,15 +4,11 @@ They are those in which the particles and their scores have the same covariance,
 nutpie. For a Gaussian target that is exact, however far the particles still are from it.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
 
 from bssl_ref import Array
-
-__all__: list[str] = []
 
 PARTICLES_PER_DIMENSION = 2  # with no more than this, each coordinate is only scaled
 MIN_VARIANCE = 0.01  # of the whitened particles, which bounds the unit where the score is constant
@@ -51,7 +47,7 @@ def centred_and_tamed(table: Array) -> Array:
 def check_widths(widths: Array) -> None:
     if not np.all((widths > 0) & (widths < MAX_WIDTH)):
         raise FloatingPointError(
-            "SVGD diverged: along some direction, the target has infinite mass (check its sign and"
+            "svgd diverged: along some direction, the target has infinite mass (check its sign and"
             " its prior) or no width"
         )
 

@@ -92,6 +92,16 @@ def test_components_are_added_until_the_banana_is_fitted():
     assert np.all(np.diff(q.bounds) > 0) and np.all(np.diff(q.weights) <= 0)
 
 
+def test_shifting_the_target_and_the_start_shifts_the_means_and_nothing_else():
+    shift = np.array([1e6, -20])
+    here = boost_mixture(banana, START, max_components=2)
+    shifted = replace(START, means=START.means + shift)
+    there = boost_mixture(lambda x: banana(x - shift), shifted, max_components=2)
+    np.testing.assert_allclose(there.means - shift, here.means, atol=1e-6)
+    np.testing.assert_allclose(there.covariances, here.covariances, atol=1e-6)
+    np.testing.assert_allclose(there.bounds, here.bounds, atol=1e-6)
+
+
 def test_one_seed_gives_one_result_and_the_start_is_left_alone():
     start = mixture([1.0], [[0.5, -0.5]], [0.1])
     first, second = (boost_mixture(banana, start, rng=3, max_components=1) for _ in range(2))

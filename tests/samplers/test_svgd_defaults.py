@@ -5,6 +5,7 @@ Most targets are given by a score written out, which is several times faster tha
 
 import re
 import tracemalloc
+from functools import reduce
 
 import autograd.numpy as anp
 import numpy as np
@@ -65,6 +66,40 @@ def test_modes_get_their_weights_from_a_score_alone_in_several_dimensions():
     assert abs(np.mean(svgd(particles=start(5, 100), score=score)[:, 0] > 0) - 0.75) < 0.08
 
 
+def equal_modes(centres):
+    """The log-density of unit Gaussians of equal weight."""
+
+    def log_prob(x):
+        return reduce(anp.logaddexp, [-anp.sum((x - c) ** 2, axis=1) / 2 for c in centres])
+
+    return log_prob
+
+
+@pytest.mark.parametrize("centres, d", [([0, 20], 5), ([0, 1000], 3), ([0, 20, 40], 4)])
+def test_each_mode_that_a_wide_start_covers_keeps_its_weight_and_its_width(centres, d):
+    wide = np.mean(centres) + max(centres) * start(d, 100)
+    x = svgd(equal_modes(centres), wide, steps=200)
+    mode = np.abs(x.mean(axis=1, keepdims=True) - centres).argmin(axis=1)
+    np.testing.assert_allclose(np.bincount(mode) / len(x), 1 / len(centres), atol=0.1)
+    assert np.std(x - np.take(centres, mode)[:, None]) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("kind", ["exact", "noisy", "plain"])
+def test_shifting_the_target_and_the_start_shifts_the_particles(kind):
+    def run_at(origin):
+        def score(x):  # of unit Gaussians at 0 and 20 from the origin
+            x = x - origin - 10
+            return 10 * np.tanh(10 * x.sum(axis=1, keepdims=True)) - x
+
+        options = {"score": with_noise(score, 0.3) if kind == "noisy" else score, "steps": 10}
+        bandwidth = "median" if kind == "plain" else None
+        with pytest.warns(UserWarning, match="not converged"):  # a few steps show any difference
+            return svgd(particles=origin + 10 + 20 * start(3, 40), bandwidth=bandwidth, **options)
+
+    shift = np.array([-20, 1000, 0.5])
+    np.testing.assert_allclose(run_at(shift) - shift, run_at(0), atol=1e-3)
+
+
 def test_a_narrower_mode_far_from_the_start_is_found_and_weighed():
     def log_prob(x):
         return anp.logaddexp(standard_normal(x), np.log(2) + standard_normal(2 * (x - 10)))
@@ -112,13 +147,14 @@ def test_eight_schools_matches_quadrature():
     assert_moments(svgd(log_prob, start(10), steps=250)[:, :2], mean, std)
 
 
-@pytest.mark.parametrize("batch_size", [100, 25])
-def test_logistic_regression_on_unscaled_columns_matches_quadrature(batch_size):
+@pytest.mark.parametrize("batch_size, origin", [(100, 0), (25, 0), (100, 50)])
+def test_logistic_regression_on_unscaled_columns_matches_quadrature(batch_size, origin):
     rng = np.random.default_rng(0)
     rows = np.column_stack([rng.lognormal(10, 1, 100), np.ones(100)])
     y = rng.logistic(size=100) < rows @ [3e-5, -1]
 
     def score(w):
+        w = w - origin
         batch = rng.permutation(100)[:batch_size]
         probs = (1 + np.tanh(w @ rows[batch].T / 2)) / 2
         return (y[batch] - probs) @ rows[batch] * 100 / batch_size - w / 100
@@ -128,10 +164,12 @@ def test_logistic_regression_on_unscaled_columns_matches_quadrature(batch_size):
     mass = np.exp(logits @ y - np.logaddexp(0, logits).sum(axis=1) - np.sum(grid**2, axis=1) / 200)
     mean = np.average(grid, axis=0, weights=mass)
     std = np.sqrt(np.average((grid - mean) ** 2, axis=0, weights=mass))
-    assert_moments(svgd(particles=start(2, 50), score=score), mean, std, 0.15, 0.15)
+    x = svgd(particles=origin + start(2, 50), score=score)
+    assert_moments(x - origin, mean, std, 0.15, 0.15)
 
 
-def test_the_posts_mixture_is_closer_to_the_posterior_than_bayes_by_backprop(capsys):
+def test_the_posts_picture_is_plain_svgd_and_beats_bayes_by_backprop(capsys, monkeypatch):
+    monkeypatch.delattr("bssl_kit.stein.chains_then_svgd")
     run(0)
     mixture, mean_field = map(float, re.findall(r"\d\.\d+", capsys.readouterr().out))
     assert mixture < 0.03 and mean_field > 0.1
@@ -177,12 +215,22 @@ def test_a_flat_direction_is_named():
         svgd(particles=start(2, 30), score=lambda x: x * [-1, 0])
 
 
+@pytest.mark.parametrize("d", [1, 2, 5])
+def test_a_density_that_rises_for_ever_is_named(d):
+    with pytest.raises(FloatingPointError, match="infinite mass"):
+        svgd(lambda x: anp.sum(x, axis=1), start(d, 30))
+
+
 @pytest.mark.parametrize(
-    "score", [np.positive, lambda x: 1e14 * (5 - x)], ids=["outwards", "inwards"]
+    "score", [np.positive, lambda x: -x / 1e60], ids=["for ever", "still widening"]
 )
 def test_chains_that_are_still_on_their_way_warn(score):
     with pytest.warns(UserWarning, match="not converged"):
         svgd(particles=start(2, 50), score=score, steps=100)
+
+
+def test_a_target_ten_million_times_narrower_than_the_start_is_reached():
+    assert_moments(svgd(particles=start(2, 50), score=lambda x: 1e14 * (5 - x), steps=100), 5, 1e-7)
 
 
 @pytest.mark.parametrize("n", [1, 2, 30])
