@@ -504,12 +504,7 @@ def unflatten(vector: Array, like: Params) -> Params:
 
 
 def minimize(
-    loss: Callable[[Params, int], Any],
-    params: Params,
-    *,
-    steps: int,
-    learning_rate: float,
-    state: AdamState | None = None,
+    loss: Loss, params: Params, *, steps: int, learning_rate: float, state: AdamState | None = None
 ) -> Iterator[tuple[Params, AdamState, float]]:
     """Run Adam on loss(params, step), yielding each step's new parameters and state, and its loss.
 
@@ -558,6 +553,10 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_recipe(self)
+
+    def networks(self) -> dict[str, Any]:
+        """The options that init_params takes."""
+        return {name: vars(self)[name] for name in ("n_latent", "hidden", "likelihood", "bayesian")}
 
 
 class Likelihood(NamedTuple):
@@ -658,8 +657,7 @@ def fresh_model(recipe: Recipe, rows: Rows, scaling: Scaling, n_classes: int, rn
     """The paper's four networks, untrained. One seed sets their weights, and every batch."""
     seed = int(np.random.default_rng(rng).integers(2**63))
     n_features, weights_rng = rows[0].shape[1], np.random.default_rng([seed, 0])
-    form = {name: vars(recipe)[name] for name in ("n_latent", "hidden", "likelihood", "bayesian")}
-    params = init_params(n_features, n_classes, weights_rng, **form)
+    params = init_params(n_features, n_classes, weights_rng, **recipe.networks())
     return build_model(recipe, rows, scaling, params, seed)
 
 
@@ -821,9 +819,8 @@ BLOCK_ROWS = 1024  # rows that go through a network at once, which bounds the me
 N_WEIGHT_DRAWS = 30  # that `uncertainty` compares
 
 
-def blocks(n_rows: int) -> list[slice]:
-    starts = range(0, n_rows, BLOCK_ROWS)
-    return [slice(start, min(start + BLOCK_ROWS, n_rows)) for start in starts]
+def blocks(n_rows: int, size: int = BLOCK_ROWS) -> list[slice]:
+    return [slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size)]
 
 
 def has_label_network(params: Params) -> bool:
@@ -982,11 +979,6 @@ def check_settings(chosen: Settings | Recipe) -> None:
     require(chosen.kl in ("analytic", "sampled"), "kl must be analytic or sampled")
 
 
-def check_schedule(steps: int, learning_rate: float) -> None:
-    check_numbers(1, Integral, steps=steps)
-    check_numbers(MIN_LEARNING_RATE, learning_rate=learning_rate)
-
-
 def check_option_names(options: dict[str, Any], *others: str) -> None:
     known = [*vars(Recipe()), "rng", "resume", "callback", "record", *others]
     for name in options.keys() - known:
@@ -996,8 +988,9 @@ def check_option_names(options: dict[str, Any], *others: str) -> None:
 
 def check_recipe(recipe: Recipe) -> None:
     check_settings(recipe)
-    check_schedule(recipe.steps, recipe.learning_rate)
-    as_counts(n_latent=recipe.n_latent, batch_size=recipe.batch_size, n_samples=recipe.n_samples)
+    check_numbers(MIN_LEARNING_RATE, learning_rate=recipe.learning_rate)
+    check_numbers(1, Integral, steps=recipe.steps, n_latent=recipe.n_latent)
+    check_numbers(1, Integral, batch_size=recipe.batch_size, n_samples=recipe.n_samples)
     check_numbers(0, labeled_weight=recipe.labeled_weight or 0, alpha=recipe.alpha or 0)
     check_numbers(0, min_variance=recipe.min_variance, warmup=recipe.warmup or 0)
     require((recipe.warmup or 0) <= 1, f"warmup is a share of the steps, not {recipe.warmup}")

@@ -1,7 +1,7 @@
 """The paper's experiment over seeds 0 to 19, and its controls.
 
 python benchmarks/paper.py table1 [--quick]
-python benchmarks/paper.py controls|claims|cut
+python benchmarks/paper.py controls|claims|printed|cut|noise|labels
 """
 
 from __future__ import annotations
@@ -10,9 +10,10 @@ import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
-from common import header, mean_and_error, np, row, scores  # isort: skip
+from common import header, mean_and_error, np, random_labels, row, scores  # isort: skip
 
 
 import bssl_ref as ref
@@ -113,6 +114,23 @@ def cut_objective(params: Params, data: Terms, noise: Any, s: Settings, *_: Any)
     return {"objective": terms["objective"] + s.n_unlabeled * (vae_only - u["elbo"]).mean()}
 
 
+def without_noise(*names: str) -> ref.Objective:
+    """The tour's section 5: in the unlabeled rows' p(y|z,x) alone, z or W_y is at its mean."""
+
+    def objective(params: Params, data: Terms, noise: Any, s: Settings, *_: Any) -> dict[str, Any]:
+        def networks(weights: Params, x: Array, y_one_hot: Array, *rest: Any) -> Terms:
+            outputs = ref.run_networks(weights, x, y_one_hot, *rest)
+            if x is data["x_unlabeled"]:
+                z = outputs["q_z_mean"][None] if "z" in names else outputs["z"]
+                w_y = params["p_y"] if "W_y" in names else weights["p_y"]
+                outputs["p_y_logits"] = ref.mlp(w_y, z, x)
+            return outputs
+
+        return ref.objective(params, data, noise, s, networks=networks)
+
+    return objective
+
+
 PRINTED = {"labeled_weight": 1, "alpha": 0.6, "warmup": 0, "min_variance": 0}
 TOUR = {"n_latent": 2, "hidden": (64, 64), "learning_rate": 0.02, "steps": 1000, "alpha": 2000}
 CUT = TOUR | {"objective": cut_objective}
@@ -123,6 +141,14 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {  # options of `train`, for ea
         "SSLAPD, cut": CUT,
         "SSLAPD, cut, each label counted once": CUT | {"labeled_weight": 1},
         "SSLAPD": TOUR,
+    },
+    "noise": {
+        "SSLPE": TOUR | {"bayesian": False},
+        "SSLPE, z at its mean": TOUR | {"bayesian": False, "objective": without_noise("z")},
+        "SSLAPD": TOUR,
+        "SSLAPD, z at its mean": TOUR | {"objective": without_noise("z")},
+        "SSLAPD, W_y at its mean": TOUR | {"objective": without_noise("W_y")},
+        "SSLAPD, both at their means": TOUR | {"objective": without_noise("z", "W_y")},
     },
 }
 
@@ -138,15 +164,41 @@ def variants(part: str, seeds: int) -> None:
         row(name, *accuracy_cells(np.array(runs)))
 
 
+def printed(seeds: int) -> None:
+    """The mean probability that Eq. 9 as printed gives to the six true labels."""
+    header("Method", "No unlabeled rows", f"{figures.N_ROWS:,}")
+    for name, bayesian in ("SSLPE", False), ("SSLAPD", True):
+        runs, options = [], TOUR | PRINTED | {"bayesian": bayesian}
+        for seed in range(seeds):
+            tables = None, figures.moons_data(seed)[0]
+            models = [ref.train(ref.SIX_X, ref.SIX_Y, x, rng=seed, **options) for x in tables]
+            probs = [ref.predict_proba(model, ref.SIX_X) for model in models]
+            runs.append([p[np.arange(len(p)), ref.SIX_Y].mean() for p in probs])
+        row(name, *(mean_and_error(column, 2) for column in np.transpose(runs)))
+
+
+def labels(seeds: int) -> None:
+    """The paper reports 100% from over ten labels. Ours are random, with Table 1's recipes."""
+    header("Method", "Labels", *COLUMNS)
+    for (method, recipe), per_class in product(figures.RECIPES.items(), (6, 20)):
+        runs, options = [], recipe | {"steps": min(recipe["steps"], figures.QUICK_STEPS)}
+        for seed in range(seeds):
+            x, y, *test = figures.moons_data(seed)
+            known = random_labels(y, per_class, seed)
+            runs.append(figures.score(ref.train(x[known], y[known], x, rng=seed, **options), *test))
+        row(method, 2 * per_class, *accuracy_cells(np.array(runs)))
+
+
 if __name__ == "__main__":
+    parts = {"controls": controls, "printed": printed, "labels": labels}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["table1", "controls", *VARIANTS])
+    parser.add_argument("part", choices=["table1", *parts, *VARIANTS])
     parser.add_argument("--seeds", type=int, help="20 for table1, and otherwise 5")
     parser.add_argument("--quick", action="store_true", help="table1 as figures.py --quick trains")
     args = parser.parse_args()
     if args.part == "table1":
         table1(args.seeds or 20, args.quick)
-    elif args.part == "controls":
-        controls(args.seeds or 5)
+    elif args.part in parts:
+        parts[args.part](args.seeds or 5)
     else:
         variants(args.part, args.seeds or 5)

@@ -7,7 +7,6 @@ The VAE, p(z) p(x|z), is the reference's model with a single class.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import bssl_ref as ref
-from bssl_ref import Array, Model, Params, Settings, Terms
+from bssl_ref import Array, Model, Params, Seed, Settings, Terms
 
 __all__ = ["train_m2", "train_vae"]
 
@@ -67,51 +66,19 @@ def one_class_objective(
     return {"objective": s.n_unlabeled * ref.unlabeled_elbo(outputs, x, s)["elbo"].mean()}
 
 
-def train_vae(
-    x: ArrayLike,
-    *,
-    n_latent: int = 5,
-    hidden: Sequence[int] = (128, 128),
-    likelihood: str = "gaussian",
-    min_variance: float = 0.01,
-    warmup: float = 0.3,
-    steps: int = 2000,
-    learning_rate: float = 0.003,
-    batch_size: int = 100,
-    rng: np.random.Generator | int = 0,
-) -> Model:
-    """Fit a VAE to x, (rows, D). Arguments are as in `train`, and `sample` accepts the result."""
+def train_vae(x: ArrayLike, *, warmup: float = 0.3, rng: Seed = 0, **options: Any) -> Model:
+    """Fit a VAE to x, (rows, D). It takes train's options, and `sample` accepts the result."""
+    ref.check_option_names(options)
+    one_class: dict[str, Any] = {"n_classes": 1, "bayesian": False, "labeled_weight": 1, "alpha": 0}
+    recipe = ref.Recipe(objective=one_class_objective, warmup=warmup, **one_class, **options)
     x = ref.as_rows("x", x)
     ref.require(len(x) > 0, "x is empty")
-    recipe = ref.Recipe(
-        bayesian=False,
-        n_classes=1,
-        n_latent=n_latent,
-        hidden=hidden,
-        likelihood=likelihood,
-        min_variance=min_variance,
-        labeled_weight=1,
-        alpha=0,
-        objective=one_class_objective,
-        warmup=warmup,
-        steps=steps,
-        learning_rate=learning_rate,
-        batch_size=batch_size,
-    )
-    ref.check_values(likelihood, x=x)
-    shift, scale = ref.choose_scaling(x, ref.LIKELIHOODS[likelihood].bounds is None)
+    ref.check_values(recipe.likelihood, x=x)
+    shift, scale = ref.choose_scaling(x, ref.LIKELIHOODS[recipe.likelihood].bounds is None)
     rows = x[:0], np.zeros(0, dtype=int), (x - shift) / scale  # none has a label
 
     generator = np.random.default_rng(rng)
-    start = ref.init_params(
-        x.shape[1],
-        1,
-        generator,
-        n_latent=n_latent,
-        hidden=hidden,
-        likelihood=likelihood,
-        bayesian=False,
-    )
+    start = ref.init_params(x.shape[1], 1, generator, **recipe.networks())
     for name in "q_y", "p_y":  # a certain label needs no hidden layers
         n_inputs = len(start[name][0])
         start[name] = [np.zeros((n_inputs, 1)), np.zeros(1)]
@@ -125,27 +92,12 @@ def train_m2(
     y_labeled: ArrayLike,
     x_unlabeled: ArrayLike,
     *,
-    hidden: Sequence[int] = (128, 128),
-    n_latent: int = 5,
-    steps: int = 2000,
-    learning_rate: float = 0.003,
-    batch_size: int = 100,
-    rng: np.random.Generator | int = 0,
+    rng: Seed = 0,
+    **options: Any,
 ) -> Model:
-    """Fit a Gaussian M2 with the weights that `train` uses. Predict with predict_proba."""
-    generator = np.random.default_rng(rng)
-    model, rows = ref.prepare(
-        x_labeled,
-        y_labeled,
-        x_unlabeled,
-        bayesian=False,
-        hidden=hidden,
-        n_latent=n_latent,
-        objective=m2_objective,
-        steps=steps,
-        learning_rate=learning_rate,
-        batch_size=batch_size,
-        rng=generator,
-    )
+    """Fit M2. It takes train's options, and weighs the labels as train does."""
+    given, generator = (x_labeled, y_labeled, x_unlabeled), np.random.default_rng(rng)
+    m2: dict[str, Any] = {"bayesian": False, "objective": m2_objective}
+    model, rows = ref.prepare(*given, rng=generator, **m2, **options)
     model = replace(model, params=as_m2(model.params, generator))
     return ref.descend(model, ref.batch_loss(model, *rows))

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import bssl_ref as ref
-from bssl_ref import Array, Model, Network
+from bssl_ref import Array, Model, Network, Seed
 
 __all__ = ["exact_predict", "exact_weights"]
 
@@ -183,7 +183,7 @@ def standard_error(runs: Array) -> Array:
 
 
 def exact_predict(
-    model: Model, x: ArrayLike, rng: np.random.Generator | int = 0, *, w_y: Network | None = None
+    model: Model, x: ArrayLike, rng: Seed = 0, *, w_y: Network | None = None
 ) -> ExactPrediction:
     """log p(x) and p(y|x) under the true p(z|x), with their standard errors, for x in its units.
 
@@ -264,7 +264,7 @@ def r_hat(values: Array) -> Array:
 
 
 def exact_weights(
-    model: Model, x_labeled: ArrayLike, y_labeled: ArrayLike, rng: np.random.Generator | int = 0
+    model: Model, x_labeled: ArrayLike, y_labeled: ArrayLike, rng: Seed = 0
 ) -> Network:
     """Draws from the posterior over W_y, as exact_predict's w_y takes them.
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 import bssl_ref as ref
 from bssl_kit.regression.bounds import encode, guess_y, log_sum_exp, y_gaussian
 from bssl_kit.regression.linear import LinearPosterior
-from bssl_ref import Array, Network, Params, require
+from bssl_ref import Array, Network, Params, Seed, require
 
 BLOCK = 32  # this many chains run at once, on this many rows, which bounds the memory
 MAX_DRAWS = 100_000_000  # in the result of sample_predictive: 0.8 GB
@@ -64,19 +64,14 @@ def gibbs_chains(
         yield y, mean, log_var
 
 
-def blocks(n: int) -> Iterator[slice]:
-    for start in range(0, n, BLOCK):
-        yield slice(start, min(start + BLOCK, n))
-
-
 def gibbs_log_density(
     params: Params, x: Array, y: Array, chains: int, steps: int, seed: int
 ) -> Array:
     """log of p(y|z,x,W_y)'s mean over the chains, (B,). No row's answer depends on the others."""
     log_totals = np.full(len(x), -np.inf)
-    for rows in blocks(len(x)):
+    for rows in ref.blocks(len(x), BLOCK):
         rng = np.random.default_rng(seed)
-        for block in blocks(chains):
+        for block in ref.blocks(chains, BLOCK):
             noise_shape = (block.stop - block.start, 1)
             for _, mean, log_var in gibbs_chains(params, x[rows], noise_shape, steps, rng):
                 log_densities = ref.gaussian_log_density(y[rows], mean, log_var)
@@ -108,7 +103,7 @@ def log_predictive(
     model: Regression,
     x: ArrayLike,
     y: ArrayLike,
-    rng: np.random.Generator | int = 0,
+    rng: Seed = 0,
     *,
     chains: int = 128,
     gibbs_steps: int = 10,
@@ -128,12 +123,7 @@ def log_predictive(
 
 
 def sample_predictive(
-    model: Regression,
-    x: ArrayLike,
-    n: int,
-    rng: np.random.Generator | int,
-    *,
-    gibbs_steps: int = 10,
+    model: Regression, x: ArrayLike, n: int, rng: Seed, *, gibbs_steps: int = 10
 ) -> Array:
     """n independent draws of y for each row of x, (n, B), from log_predictive's density."""
     x = scaled_rows(model, x)
@@ -143,8 +133,8 @@ def sample_predictive(
     rng = np.random.default_rng(rng)
     draws = np.empty((n, len(x)))
     with np.errstate(all="ignore"):  # an overflow is reported below, with its row
-        for rows in blocks(len(x)):
-            for chains in blocks(n):
+        for rows in ref.blocks(len(x), BLOCK):
+            for chains in ref.blocks(n, BLOCK):
                 y = draw_predictions(model, x[rows], chains.stop - chains.start, gibbs_steps, rng)
                 draws[chains, rows] = model.y_shift + model.y_scale * y
     ref.refuse_rows(~np.isfinite(draws.T), "x is too far from the training rows")

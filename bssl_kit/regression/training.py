@@ -90,7 +90,7 @@ def train_regression(
     steps: int = 1500,
     learning_rate: float = 0.01,
     batch_size: int = 200,
-    rng: np.random.Generator | int = 0,
+    rng: ref.Seed = 0,
 ) -> Regression:
     """Fit the paper's model to a continuous y. Other arguments are as in `train`.
 
@@ -104,10 +104,9 @@ def train_regression(
     x_l, y_l, x_u = as_data(x_labeled, y_labeled, x_unlabeled, generative)
     n_labeled, n_features = x_l.shape
     n_held_out = count_held_out(holdout, n_labeled)
-    steps, batch_size, n_latent = ref.as_counts(
-        steps=steps, batch_size=batch_size, n_latent=n_latent
-    )
+    steps, batch_size = ref.as_counts(steps=steps, batch_size=batch_size)
     n_rows = min(batch_size, n_labeled) + min(batch_size, N_COMPONENTS * len(x_u))
+    (n_latent,) = ref.as_counts(n_latent=n_latent)
     ref.check_networks(hidden, n_features, 3 * N_COMPONENTS, n_latent, n_rows=n_rows)
 
     shift, scale = ref.standardization(np.concatenate([x_l, x_u]))

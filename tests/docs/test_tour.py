@@ -67,6 +67,46 @@ def test_only_the_weighted_objective_learns_the_moons(tour):
     assert ref.predict_proba(tour["printed"], tour["x"][:1000]).max(axis=1).mean() < 0.6
 
 
+def test_without_noise_in_z_the_boundary_cuts_the_moons_where_the_penalty_would_be_paid(tour):
+    models = tour["with_noise"], tour["without_noise"]
+    on, off = (tour["accuracy"](model) for model in models)
+    assert on > 0.98 and off < 0.9
+    paid, unpaid = (tour["penalty"](tour["label_logits"](model)).mean() for model in models)
+    assert unpaid > 0.1 > 10 * paid
+
+
+def test_the_penalty_is_the_kl_to_second_order(tour):
+    noise = 0.1 * np.array([-1, 1])[:, None]  # two draws, at each of three points
+    log_odds = np.array([0, 1, -4]) + noise
+    q, p = 1 / (1 + np.exp(-log_odds.mean(axis=0))), 1 / (1 + np.exp(-log_odds))
+    kl = np.mean(q * np.log(q / p) + (1 - q) * np.log((1 - q) / (1 - p)), axis=0)
+    found = tour["penalty"](np.stack([0 * log_odds, log_odds], axis=-1))
+    np.testing.assert_allclose(found, kl, rtol=0.01)
+
+
+def test_the_printed_objective_fails_for_two_separate_reasons(tour):
+    found = {name: tour["label_probability"](model) for name, model in tour["learned"].items()}
+    assert found.pop("SSLPE, with none") > 0.95, "the control, which has neither cost"
+    assert len(found) == 3 and max(found.values()) < 0.6
+
+
+def test_the_most_uncertain_rows_cover_less_and_teach_less(tour):
+    accuracy, distance = tour["results"]["choose_rows"]
+    of_uncertain = tour["results"]["the most uncertain"]
+    assert accuracy > of_uncertain[0] and distance < of_uncertain[1]
+
+
+def test_the_disagreement_of_several_runs_falls_with_more_labels(tour):
+    (one_run, three_runs), (_, with_more_labels) = tour["model_part"].values()
+    assert three_runs > 1.5 * max(one_run, with_more_labels)
+
+
+def test_the_numbers_in_exercise_7s_answer(tour):
+    kl = ref.gaussian_kl(np.ones(1), np.log([0.1**2]))
+    n_weights = sum(a.size for a in tour["params"]["p_y"])
+    assert f"{kl:.2f} nats" in ANSWERS[6] and f"has {n_weights:,}." in ANSWERS[6]
+
+
 def test_the_early_bump_goes_once_the_kl_of_z_counts_in_full(tour):
     def in_full(terms):
         per_class = np.mean(terms["log_p_x"] + terms["log_p_y"], axis=0) - terms["kl_z"]

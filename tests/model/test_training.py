@@ -9,6 +9,7 @@ import pytest
 from helpers import MOONS, fit
 
 import bssl_ref as ref
+from bssl_kit.baselines import train_m2
 from bssl_kit.consistency import train_consistent
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -172,7 +173,7 @@ def test_the_papers_objective_passed_as_ones_own_gives_the_same_model():
     assert np.array_equal(own.adam.position, fit().adam.position)
 
 
-@pytest.mark.parametrize("trainer", [ref.train, ref.init_model, train_consistent])
+@pytest.mark.parametrize("trainer", [ref.train, ref.init_model, train_consistent, train_m2])
 @pytest.mark.parametrize("typo, meant", [("lr_rate", "learning_rate"), ("step", "steps")])
 def test_a_mistyped_option_is_told_the_nearest_real_one(trainer, typo, meant):
     with pytest.raises(TypeError, match=f"{typo}; the nearest is {meant}"):
