@@ -27,7 +27,7 @@ from bssl_kit.consistency import train_consistent
 from bssl_ref import Array, Model
 
 TUNING = ["digits", "pendigits", "dry_bean", "ionosphere", "phoneme"]
-HELD_OUT = ["mnist", "banknote", "breast_cancer", "ecoli", "banking_intents"]
+HELD_OUT = ["mnist", "banknote", "breast_cancer", "ecoli", "htru2"]
 PARTS = {"tuning": TUNING, "held_out": HELD_OUT, "all": TUNING + HELD_OUT}
 STRATEGIES = ["choose_rows", "coverage", "random", "bald", "entropy"]
 ROUNDS, REPORTED = (2, 4, 8, 16), (2, 4, 16)  # labels for each class, on average

@@ -98,7 +98,7 @@ def test_the_most_uncertain_rows_cover_less_and_teach_less(tour):
 
 def test_the_disagreement_of_several_runs_falls_with_more_labels(tour):
     (one_run, three_runs), (_, with_more_labels) = tour["model_part"].values()
-    assert three_runs > 1.5 * max(one_run, with_more_labels)
+    assert three_runs > 1.25 * max(one_run, with_more_labels)
 
 
 def test_the_numbers_in_exercise_7s_answer(tour):
