@@ -45,8 +45,7 @@ def check_estimates(report: Report, key: str, estimates: Array, exact: Array, er
         return doubt(report, f"{key}: {n} repeats are too few; supply at least {MIN_ESTIMATES}.")
     distinct = len(np.unique(estimates.reshape(n, -1), axis=0))
     if distinct < MOSTLY * min(n, MAX_DISTINCT_NEEDED):
-        fail(report, key, f"only {distinct} of {n} estimates differ.")
-        return blame(report, "noise_reused")
+        return fail(report, key, f"only {distinct} of {n} estimates differ.", "noise_reused")
 
     mean = estimates.mean(axis=0)
     total_error = np.sqrt(estimates.var(axis=0, ddof=1) / n + error**2)
@@ -68,7 +67,7 @@ def check_estimates(report: Report, key: str, estimates: Array, exact: Array, er
         f" {FALSE_ALARM:g}). The smallest bias sure to be seen is {visible:.2g}."
     )
     if abs(bias[at]) > allowed[at]:
-        fail(report, key, f"{text} A term is wrong, or the noise is rescaled: supply draws of z.")
+        fail(report, key, f"{text} A term is wrong, or the noise is rescaled. Draws of z tell.")
     elif visible > MAX_VISIBLE_BIAS * np.abs(exact).max():
         doubt(report, f"{key}: {text} That is too large to settle anything; supply more repeats.")
     else:
@@ -109,12 +108,13 @@ def noise_fault(noise: Array) -> tuple[str, str] | None:
     return None
 
 
-def one_class_if_shared(noise: Array, class_axis: int | None) -> Array:
-    """One draw shared by the classes is sound, and lowers the variance. So it counts once."""
-    if class_axis is None:
-        return noise
-    first = noise.take([0], axis=class_axis)
-    return noise if np.any(np.abs(noise - first) > SAME_NOISE_IN_CLASSES) else first
+def once_for_all_classes(noise: Array, tolerance: float) -> Array:
+    """(L, K, B, Z) noise, with NaN where a class shares an earlier one's, which is sound."""
+    noise = noise.copy()
+    for k in range(noise.shape[1] - 1, 0, -1):
+        differs = np.any(np.abs(noise[:, :k] - noise[:, k : k + 1]) > tolerance, axis=-1)
+        noise[:, k][~differs.all(axis=1)] = np.nan
+    return noise
 
 
 def evidence_against(mistake: Mistake, offsets: Array, log_var: Array) -> float:
@@ -130,7 +130,6 @@ def check_draws(
     values: Array,
     mean: Array,
     log_var: Array,
-    class_axis: int | None = None,
     *,
     of_weights: bool = False,
     must_separate: bool = True,
@@ -143,9 +142,8 @@ def check_draws(
         return fail(report, key, "holds NaN or infinity.")
     std = np.exp(log_var / 2)
     noise = np.where(std > ROUNDED_AWAY * np.abs(mean), (values - mean) / std, np.nan)
-    noise = one_class_if_shared(noise, class_axis)
-    log_var = np.broadcast_to(log_var, values.shape)[tuple(map(slice, noise.shape))]
-    is_known = np.isfinite(noise)
+    noise = once_for_all_classes(noise, SAME_NOISE_IN_CLASSES) if noise.ndim == 4 else noise
+    log_var, is_known = np.broadcast_to(log_var, values.shape), np.isfinite(noise)
     n, offsets = is_known.sum(), (noise * np.exp(log_var / 2))[is_known]
 
     suspects = [draws.IN_WEIGHTS[m] if of_weights else m for m in draws.WRONG_SCALES]

@@ -59,9 +59,8 @@ def judge_results(case: Arrays, results: Arrays) -> Report:
         if key in drawn:
             shape = case[mean].shape
             require(drawn[key].shape[1:] == shape, f"{key} must be (repeats, *{shape})")
-            class_axis = 1 if len(shape) == 3 else None
             gaussian, of_weights = (case[mean], case[log_var]), key.startswith("estimate/p_y/")
-            check_draws(report, key, drawn[key], *gaussian, class_axis, of_weights=of_weights)
+            check_draws(report, key, drawn[key], *gaussian, of_weights=of_weights)
     for key, name in means.items():
         if key in drawn:
             exact = case[f"exact/{name}"], case[f"exact_error/{name}"]

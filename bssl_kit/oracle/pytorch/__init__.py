@@ -17,10 +17,14 @@ Judge it:
 """
 
 KEY = "loss/total"
+MISREAD = "Right code in a form that we could not read gets this message too."
 
 
 class CannotFollow(Exception):
-    """The loss is not one that check_torch can read. The message says why."""
+    """The loss is not one that check_torch can read. It is raised with the reason."""
+
+    def __str__(self) -> str:
+        return f"check_torch cannot follow this loss: {self.args[0]}. {MISREAD}"
 
 
 class Mistaken(Exception):

@@ -34,7 +34,7 @@ def decay_of(parameter: Tensor, gradient: Tensor) -> tuple[float, float]:
     return np.nan, np.nan
 
 
-def weight_decay(networks: Networks, names: dict[Tensor, str]) -> float:
+def weight_decay(networks: Networks) -> float:
     """The value of the penalty on the parameters that no term accounts for.
 
     The KL of a scale that is never drawn can look like a decay. So a parameter may have a rate of
@@ -45,24 +45,20 @@ def weight_decay(networks: Networks, names: dict[Tensor, str]) -> float:
     decays = {s: decay_of(s.leaf, watched.gradients[s]) for s in penalised}
     alone = {marks.sources for layer in watched.layers for _, marks in layer.weights}
     usual = [rate for s, (rate, _) in decays.items() if frozenset([s]) in alone]
-    strange = [
-        s for s, (rate, _) in decays.items() if not np.isclose(usual, rate, SAME_RATE, 0).any()
-    ]
+    strange = [s.name for s in decays if not np.isclose(usual, decays[s][0], SAME_RATE, 0).any()]
     if strange:
-        listed = sorted(names.get(s.leaf, "a parameter outside the module") for s in strange)
         raise CannotFollow(
-            f"it uses {some(listed)} in a term that we could not read as a weight decay. If that is"
-            " a weight KL, the weights are never drawn, or not as mean + scale * noise. If it is a"
-            " term of your own, declare it as extra"
+            f"it uses {some(sorted(strange))} outside a layer, and not as a weight decay: perhaps"
+            " in the KL of weights that are never drawn, or in a term that is not declared as extra"
         )
     return sum(value for _, value in decays.values())
 
 
-def judge_arrays_without_kl(report: Report, networks: Networks, names: dict[Tensor, str]) -> None:
+def judge_arrays_without_kl(report: Report, networks: Networks) -> None:
     gradients = networks.parts.gradients
     missing = [array for array in networks.arrays if not array.sources & gradients.keys()]
     if 0 < len(missing) < len(networks.arrays):
-        listed = {names.get(s.leaf, "a parameter") for array in missing for s in array.sources}
+        listed = {s.name for array in missing for s in array.sources}
         detail = f"It has none for {some(sorted(listed))}."
         fail(report, KEY, "lacks part of the weight KL.", "weight_kl_incomplete", detail)
 
@@ -90,32 +86,39 @@ def entries_read(tensors: list[Tensor], sources: Collection[Source]) -> dict[Sou
     return {source: gradient.isnan() for source, gradient in gradients.items()}
 
 
-def account_for_every_number(report: Report, networks: Networks, names: dict[Tensor, str]) -> None:
+def unread_numbers(networks: Networks) -> list[str]:
     """Each entry of a parameter, and each unit of a layer, must be read by a layer or by a term."""
-    watched, extra = networks.parts.watched, torch.as_tensor(networks.parts.watched.extra)
-    of_extra = [layer for s in watched.watcher.marks_of(extra).sources for layer in s.network]
+    watched, watcher = networks.parts.watched, networks.parts.watcher
+    extra = torch.as_tensor(watched.extra)
+    of_extra = [layer for s in watcher.marks_of(extra).sources for layer in s.network]
     operands = [tensor for layer in watched.layers + of_extra for tensor, _ in layer.operands]
-    by_layers = entries_read([extra, *operands], watched.watcher.sources)
+    by_layers = entries_read([extra, *operands], watcher.sources)
     by_terms = entries_read([watched.value], networks.used)
 
-    is_read: dict[str, Any] = {name: False for p, name in names.items() if p.requires_grad}
-    for source in watched.watcher.sources:
+    is_read: dict[str, Any] = {name: False for p, name in watcher.names.items() if p.requires_grad}
+    for source in watcher.sources:
         entries = torch.zeros_like(source.leaf, dtype=torch.bool)
         entries = entries | by_layers.get(source, False) | by_terms.get(source, False)
         if source.inputs is None and source.is_trained:
-            name = names.get(source.leaf, f"the parameter used at {source.line}")
+            name = source.name
         elif source in watched.layers and any(s.is_trained for s in source.parameters):
-            axis = 1 if "conv" in source.function or source.function in CHANNEL_NORMS else -1
+            axis = 1 if "conv" in source.name or source.name in CHANNEL_NORMS else -1
             entries = torch.atleast_2d(entries).movedim(axis, 0).flatten(1).any(dim=1)
-            owners = some(sorted(names.get(s.leaf, source.line) for s in source.parameters))
+            owners = some(sorted(s.name for s in source.parameters))
             name = f"the {len(entries)} outputs of the layer with {owners}"
         else:
             continue
         is_read[name] = entries.flatten().cpu().numpy() | is_read.get(name, False)
-    unread = [
+    return [
         f"{np.sum(~entries)} of {name}" if np.any(entries) else name
         for name, entries in sorted(is_read.items())
         if not np.all(entries)
     ]
-    if unread:
+
+
+def account_for_every_number(report: Report, networks: Networks, knows_variance: bool) -> None:
+    unread = unread_numbers(networks)
+    if unread and not knows_variance and networks.parts.computes_an_unused_scale():
+        fail(report, KEY, "never reads the decoder's own scale.", "decoder_variance_unused")
+    if unread and report.verdict != "fail":
         doubt(report, f"No term of the bound reads {some(unread)}. {UNREAD}")

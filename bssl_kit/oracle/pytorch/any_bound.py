@@ -56,7 +56,8 @@ def draws_towards_x(draft: DraftReport, networks: Networks, observed: list[Array
     first = networks.parts.reconstructions[0]
     has_sigmoid = first.function in BERNOULLIS or first.marks.logits is not None
     has_softmax = any(source.has_softmax for source in networks.parts.decoders)
-    if has_softmax or first.is_complement or not (first.is_gaussian or has_sigmoid):
+    has_complement = any(one.is_complement for one in networks.parts.reconstructions)
+    if has_softmax or has_complement or not (first.is_gaussian or has_sigmoid):
         return True  # its output may be no prediction of x
     errors = {}
     for rows, batch in draft.record.bounds.items():
@@ -91,14 +92,18 @@ def is_a_kl_from_some_prior(draft: DraftReport, networks: Networks, observed: li
     columns = []
     for rows, batch in draft.record.bounds.items():
         weights = draft.reference.draw_weights(Term(rows, "kl_z"), draft.guess)[..., None]
-        mean, var = batch.outputs["q_z_mean"], np.exp(batch.outputs["q_z_log_var"])
-        offset, ones = batch.outputs["z"] - mean, np.ones(mean.shape)
+        z, mean, log_var = (batch.outputs[name] for name in ("z", "q_z_mean", "q_z_log_var"))
+        offset, var, ones = z - mean, np.exp(log_var), np.ones(mean.shape)
 
         def column(at_mean: Any, at_log_var: Any, rows: str = rows, w: Array = weights) -> Any:
             slopes = {(rows, "q_z_mean"): w * at_mean, (rows, "q_z_log_var"): w * at_log_var}
             return networks.views["q_z"][0].pull_back(slopes)
 
-        columns.append(column(offset / var, (offset**2 / var - 1) / 2))
+        # Unbiased estimators may weigh log q by p(z) / q(z), or score z's mirror image.
+        log_ratio = (offset**2 / var + log_var - z**2) / 2
+        for by in 1, np.exp(log_ratio), np.exp(log_ratio.sum(axis=-1, keepdims=True)):
+            columns.append(column(by * offset / var, by * (offset**2 / var - 1) / 2))
+        columns.append(column(mean - offset, 0 * ones))
         entropy, second_moment = column(0 * ones, ones), column(2 * mean, var)
         columns += [entropy, second_moment, column(ones, 0 * ones)]
     target, allowed = list(rest.values()), LEFT_OVER * np.linalg.norm(ref.flatten(observed))

@@ -80,9 +80,8 @@ def left_as_it_was(module: nn.Module) -> Iterator[None]:
             elif isinstance(thing, torch.Generator):
                 undo.callback(thing.set_state, thing.get_state())
             elif isinstance(thing, CONTAINERS):
-                undo.callback(
-                    refill, thing, list(thing.items() if isinstance(thing, dict) else thing)
-                )
+                content = thing.items() if isinstance(thing, dict) else thing
+                undo.callback(refill, thing, list(content))
         yield
 
 
@@ -143,7 +142,7 @@ class Watched:
         """At each source that the loss reads directly."""
         sources = self.watcher.sources
         if not any(source.inputs for source in sources):
-            raise CannotFollow("it ran no network. The networks must run inside the function")
+            raise CannotFollow("we saw no layer, such as a linear map, run during the call")
         gradients = differentiate(self.value, sources)
         for source, subtracted in differentiate(self.extra, sources).items():
             if has_cancelled(gradients[source], subtracted):

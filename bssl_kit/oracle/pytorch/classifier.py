@@ -15,9 +15,8 @@ from bssl_ref import Array
 PARALLEL = 1e-4  # the most that the cosine of two parallel vectors falls short of 1
 SAME_LOGIT = 1e-5
 NOT_Q_Y = (
-    "the loss reads a layer that we could not read as part of q(z), of the decoder, or of q(y|x) on"
-    " the rows given. It may be a learned prior, a classifier of rows that were not passed as"
-    " labeled=, or a classifier that is run twice with dropout"
+    "the loss reads a layer that is not part of q(z), the decoder or q(y|x) on the rows given. It"
+    " may be a learned prior, a classifier of other rows, or one that is run twice with dropout"
 )
 
 

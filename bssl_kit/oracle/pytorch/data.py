@@ -46,11 +46,11 @@ class Data:
                 return None
         return ids
 
-    def as_target(self, tensor: Tensor) -> tuple[Tensor, bool] | None:
-        """The rows of x that the tensor holds as x, -x or 1 - x, and whether it is the last."""
+    def as_target(self, tensor: Tensor) -> tuple[Tensor, int, bool] | None:
+        """The rows that the tensor holds as x, -x or 1 - x, their sign, and if it is 1 - x."""
         for sign, shift in (1, 0), (-1, 0), (-1, 1):
             if self.ids_in(tensor, sign, shift) is not None:
-                return tensor if sign > 0 else shift - tensor.cpu().double(), shift == 1
+                return tensor if sign > 0 else shift - tensor.cpu().double(), sign, shift == 1
         return None
 
     def name(self, row_id: int) -> str:

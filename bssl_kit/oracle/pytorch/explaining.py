@@ -4,26 +4,25 @@ import numpy as np
 import torch
 
 from bssl_kit.oracle.formula.values import DraftReport
-from bssl_kit.oracle.pytorch import KEY, CannotFollow, Mistaken
+from bssl_kit.oracle.pytorch import KEY, MISREAD, CannotFollow, Mistaken
 from bssl_kit.oracle.pytorch.any_bound import broken_condition
+from bssl_kit.oracle.pytorch.calling import Watched, gradient_at
 from bssl_kit.oracle.pytorch.classifier import misread_label
 from bssl_kit.oracle.pytorch.links import ALTERED_Z, ORDER
 from bssl_kit.oracle.pytorch.scope import reach
 from bssl_kit.oracle.pytorch.views import Networks
-from bssl_kit.oracle.pytorch.watching import Watcher
-from bssl_kit.oracle.report import Report, blame, fail
-
-BEYOND = (
-    "The term may be wrong, or belong to another model, or be in a form that we could not read."
-)
+from bssl_kit.oracle.report import Report, fail
 
 
-def blame_clash(report: Report, watcher: Watcher) -> bool:
+def blame_clash(report: Report, watched: Watched) -> bool:
     """For a loss that is no bound. In one that is, a sum has made the rows' order harmless."""
-    data, clashes = watcher.data, watcher.tracer.clashes
+    data, clashes = watched.watcher.data, watched.watcher.tracer.clashes
     if any(clash.is_pairwise for clash in clashes):
         return False
     for clash in clashes:
+        is_sum = clash.total is not None and clash.total.requires_grad
+        if is_sum and len(gradient_at(clash.total, watched.value).unique()) == 1:
+            continue  # all its entries count alike, so it does not matter which were paired
         if any(np.isin(clash.rows, ids).all() for ids in data.ids.values()):
             one, other = map(data.name, clash.rows)
             detail = f"At {clash.line}, a value of {one} is combined with one of {other}. {ORDER}"
@@ -49,29 +48,26 @@ def blame_labels(report: Report, networks: Networks, network: str) -> None:
             continue
         if found := misread_label(logits[index], gradients[index], classes):
             position, scored = found
-            fail(report, KEY, "is not the bound.")
             detail = f"For {rows} row {position % at.shape[-1]}, {title} is scored against class"
-            blame(
-                report, "class_mismatched", f"{detail} {scored}, where {classes[position]} is due."
-            )
+            detail += f" {scored}, where {classes[position]} is due."
+            fail(report, KEY, "is not the bound.", "class_mismatched", detail)
             return
 
 
 def explain_unreadable(draft: DraftReport, networks: Networks) -> None:
     """The gradient at one network is not that of a known bound. A broken link may be why."""
     report, network = draft.report, draft.fit.network
-    if not blame_clash(report, networks.parts.watcher) and network in ("q_y", "p_y"):
+    if not blame_clash(report, networks.parts.watched) and network in ("q_y", "p_y"):
         blame_labels(report, networks, network)
     clashes = networks.parts.watcher.tracer.class_clashes
     if clashes and network != "p_y" and report.verdict != "fail":
         column, scored, line = clashes[0]
-        fail(report, KEY, "is not the bound.")
         detail = f"At {line}, q(y|x) of class {column} weighs the bound under class {scored}."
-        blame(report, "class_mismatched", detail)
+        fail(report, KEY, "is not the bound.", "class_mismatched", detail)
     if report.verdict != "fail" and (broken := broken_condition(draft, networks)):
-        fail(report, KEY, f"is no bound. {broken} Declare any term of your own as extra.")
+        fail(report, KEY, f"is no bound, or has a term that extra does not declare. {broken}")
     elif report.verdict != "fail":
-        report.lines.append(BEYOND)
+        report.lines.append(f"The term may be wrong, or belong to another model. {MISREAD}")
 
 
 def judge_bypass(draft: DraftReport, networks: Networks) -> None:

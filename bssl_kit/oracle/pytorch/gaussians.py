@@ -19,10 +19,11 @@ from bssl_kit.oracle.pytorch.functions import NORMAL
 from bssl_kit.oracle.pytorch.marks import Draw, Reconstruction, Source
 from bssl_kit.oracle.pytorch.tagging import Tags
 from bssl_kit.oracle.pytorch.watching import LARGEST_PADDING, TWO_FACTORS, Watcher
+from bssl_kit.oracle.statistics import noise_fault
 
 SAME, SAME_RATIO = 1e-4, 3e-6  # a padding of SAME must not pass for a factor
 LARGEST_STD_PADDING = 100 * LARGEST_PADDING
-UNPROVED = "We cannot tell whether the result is normal. To check the rest, use one torch.randn"
+UNPROVED = "We cannot tell if that is normal. A plain mean + scale * torch.randn can be checked"
 AS_LOG_VAR: list[Callable[[Tensor], Tensor]] = [
     lambda log_var: log_var,
     lambda log_std: 2 * log_std,
@@ -122,6 +123,27 @@ def computed_from(
 
 def is_constant(tensor: Tensor, tolerance: float) -> bool:
     return bool(tensor.max() - tensor.min() <= tolerance)
+
+
+def is_randn(draw: Draw) -> bool:
+    """Whether its noise is known to be standard normal, with no need of a statistical test."""
+    functions = {origin.function.removesuffix("_like") for origin in draw.origins}
+    return functions == {"randn"} and not is_handmade(draw)
+
+
+def has_another_reading(watcher: Watcher, gaussian: Gaussian) -> bool:
+    """Whether z looks like a right draw, once a constant factor of its scale is counted as noise.
+
+    In mean + std * sqrt(2) * erfinv(u), we first take std * sqrt(2) for the scale.
+    """
+    offsets, sources = gaussian.z - gaussian.mean, set(gaussian.draw.marks.sources)
+    for tensor, _ in computed_from(watcher, sources, offsets.shape):
+        for log_var in (as_log_var(tensor) for as_log_var in AS_LOG_VAR):
+            gap = gaussian.log_var - log_var
+            is_a_factor = is_constant(gap, SAME) and gap.abs().max() > SAME
+            if is_a_factor and not noise_fault(as_numpy(offsets / (log_var / 2).exp())):
+                return True
+    return False
 
 
 def meant_scales(watcher: Watcher, gaussian: Gaussian) -> dict[Mistake, Tensor]:

@@ -155,7 +155,10 @@ class Inputs:
         now, tags = call.joint, self.tags.read(tensor)
         if call.name in LOOKUPS:
             is_table = marks.is_weights and tensor.ndim > 1 and call.is_layer_function
-            return of_table(tensor) if is_table else {}
+            index = call.args[1] if len(call.args) > 1 else 0  # or index_select's axis
+            first = index[0] if isinstance(index, tuple) else index
+            picks_rows = isinstance(first, Tensor) or first in (0, -tensor.ndim)
+            return of_table(tensor) if is_table and picks_rows else {}
         is_mapped = call.name in LINEAR_MAPS and any(m.is_weights for m in call.marks)
         if is_mapped and (ROW, HIGH) in tags:
             return of_untagged_columns(tensor, tags)

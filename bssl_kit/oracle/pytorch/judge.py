@@ -22,6 +22,7 @@ from bssl_ref import require
 ERRORS_APART = 3  # at which two fitted weights differ
 OUR_FAULT = "check_torch has a fault: your loss runs when it is not being checked"
 TIES_BROKEN = "Parameters that are 0, or all equal, make formulas coincide, so those were moved."
+UNSETTLED = "Finite differences do not settle, as under a schedule, or at a jump in the loss."
 PROVED = (
     "Each row, class and draw was followed, the noise is fresh, the formula holds at a second"
     " point, and the gradient matches a finite difference. This covers how the loss is assembled"
@@ -43,7 +44,7 @@ class Check:
         self.names: dict[Tensor, str] = {p: by_address[p.data_ptr()] for p in named.values()}
 
     def watch(self) -> calling.Watched:
-        return calling.watch(self.loss, self.given.extra, Watcher(self.data))
+        return calling.watch(self.loss, self.given.extra, Watcher(self.data, self.names))
 
     def without_extra(self) -> Tensor:
         extra = self.given.extra
@@ -52,7 +53,7 @@ class Check:
     def as_given(self) -> CallReport:
         with calling.left_as_it_was(self.module):
             watched = self.watch()
-            call = judge_watched(watched, self.names, self.given)
+            call = judge_watched(watched, self.given)
             if call.draws and call.report.verdict != "fail":
                 judge_freshness(call.report, call.draws, self.watch().watcher.draws, self.module)
         # From here on, the parameters that the loss read count as given too.
@@ -65,15 +66,14 @@ class Check:
         if (difference := meter.disagreement()) is None:
             return
         if not meter.is_settled(difference):
-            text = "Finite differences of the loss do not settle. If it changes from call to call,"
-            doubt(call.report, f"{text} as under a schedule, hold that still.")
+            doubt(call.report, UNSETTLED)
             return
         is_in_the_loss = meter.is_in_the_loss()
         if call.is_an_estimator and is_in_the_loss:
             return
         text, gap = "does not have the gradient of its own value.", meter.describe_gap(self.names)
-        if call.may_stop_gradients:
-            doubt(call.report, f"It {text} {gap}")
+        if call.may_stop_gradients or (call.has_every_term and is_in_the_loss):
+            doubt(call.report, f"It {text} A surrogate loss may mean that. {gap}")
         else:
             call.report, call.summary = Report(), []
             cause = "term_detached" if is_in_the_loss else "path_detached"
@@ -84,7 +84,7 @@ class Check:
         something, the first has shown it."""
         with calling.left_as_it_was(self.module):
             calling.move(self.module)
-            second = judge_watched(self.watch(), self.names, self.given)
+            second = judge_watched(self.watch(), self.given)
         for term in first.fit.weights.keys() & second.fit.weights.keys():
             one, other = first.fit.weights[term], second.fit.weights[term]
             errors = first.fit.errors[term] + second.fit.errors[term]
@@ -127,7 +127,7 @@ def judge_call(
             check = Check(loss, module, data, given)
             call = check.judge()
         except CannotFollow as reason:
-            doubt(call.report, f"check_torch cannot follow this loss: {reason}.")
+            doubt(call.report, str(reason))
         except calling.RaisedInTheLoss as raised:
             with calling.left_as_it_was(module):
                 check.without_extra()  # an error is ours, unless this raises one too

@@ -61,10 +61,7 @@ class Links:
             both = f"{self.data.name(low[at])} and {self.data.name(high[at])}"
             raise Mistaken("rows_mismatched", f"In {rows.name}, one row mixes {both}. {hint}")
         if np.any(high == NONE):
-            raise CannotFollow(
-                f"{rows.name} cannot be traced to a row of x. Its input may have been made from x"
-                " outside the function or outside PyTorch, or in a way that we could not read"
-            )
+            raise CannotFollow(f"{rows.name} cannot be traced to a row of x within the call")
         return high
 
     def classes(self, rows: Rows) -> Array:
@@ -93,10 +90,8 @@ class Links:
     def check_means_and_scales(self) -> None:
         for draw in self.draws:
             for source in draw.marks.sources:
-                if (
-                    source.inputs
-                    and tagging.span(self.watcher.tags.read(source.leaf), ROW).is_mixed.any()
-                ):
+                of_source = tagging.span(self.watcher.tags.read(source.leaf), ROW)
+                if source.inputs and of_source.is_mixed.any():
                     self.ids(self.rows_of("the encoder's output", source.line, source.leaf, 1))
             hint = f"Its mean comes from one, and its scale from the other. {ORDER}"
             self.ids(self.rows_of("z", draw.line, draw.z, 1), hint)

@@ -20,7 +20,7 @@ class Source:
     is_trained: bool  # False for a frozen parameter, and a layer with none but those before it
     inputs: Marks | None = None  # None for a parameter
     operands: list[tuple[Tensor, Marks]] = field(default_factory=list)  # that the layer read
-    function: str = ""  # the layer's, such as "linear"
+    name: str = ""  # the parameter's, or the layer's function, such as "linear"
     # What happens to it on its way to the loss:
     weighs_error: bool = False  # it multiplies a reconstruction error
     meets_x: bool = False
@@ -52,6 +52,17 @@ class Source:
     def is_after_z(self) -> bool:
         return self.inputs is not None and bool(self.inputs.draws)
 
+    def repeats(self, other: Source) -> bool:
+        """Two calls of a layer are one call if they give equal values on equal inputs."""
+        origins = [
+            [(m.sources, m.draws, t.requires_grad, t.dtype) for t, m in layer.operands]
+            for layer in (self, other)
+        ]
+        if self.name != other.name or origins[0] != origins[1] or other.leaf.is_inference():
+            return False
+        pairs = zip(self.operands, other.operands, strict=True)
+        return self.leaf.equal(other.leaf) and all(a.equal(b) for (a, _), (b, _) in pairs)
+
 
 @dataclass(eq=False)
 class Noise:
@@ -71,19 +82,26 @@ class Draw:
     first_entry: int = 0  # the DRAW tag of z's first entry
     line: str = field(default_factory=users_line)
 
+    def gives(self, z: Tensor, sources: frozenset[Source]) -> bool:
+        """The gradients must be equal too, since one of the two may have had a part detached."""
+        if self.marks.sources != sources or not self.z.equal(z):
+            return False
+        ours, its = (differentiate(tensor.sum(), sources) for tensor in (self.z, z))
+        return ours.keys() == its.keys() and all(ours[s].equal(its[s]) for s in ours)
+
 
 @dataclass(eq=False)
 class Reconstruction:
     """Where a decoder's output is compared with the data."""
 
-    output: Tensor  # a Gaussian's mean, or a Bernoulli's logits
-    compared: Tensor  # what was computed from that, such as log p, as it met the target
-    target: Tensor
     function: str
     is_gaussian: bool
     is_swapped: bool  # the target came first, in a function that takes it second
     is_complement: bool  # the output met 1 - x, so it may be the negative of the logits
     marks: Marks
+    output: Tensor  # a Gaussian's mean, or a Bernoulli's logits
+    compared: Tensor  # what was computed from that, such as log p, as it met the target
+    target: Tensor
     companions: set[Source] = field(default_factory=set)  # what scales its errors, entry by entry
     line: str = field(default_factory=users_line)
 
@@ -128,6 +146,10 @@ class Marks:
     def is_z(self) -> bool:
         """True from a draw until the next layer."""
         return any(draw.marks.sources == self.sources for draw in self.draws)
+
+    def negate(self, tensor: Tensor) -> bool:
+        """Whether the tensor falls as its sources rise."""
+        return sum(g.sum().item() for g in differentiate(tensor.sum(), self.sources).values()) < 0
 
 
 UNMARKED = Marks()

@@ -6,70 +6,24 @@ from torch import Tensor, nn
 from bssl_kit.oracle.formula.values import DraftReport
 from bssl_kit.oracle.pytorch import KEY, CannotFollow
 from bssl_kit.oracle.pytorch.data import as_numpy
-from bssl_kit.oracle.pytorch.gaussians import (
-    AS_LOG_VAR,
-    SAME,
-    UNPROVED,
-    Gaussian,
-    computed_from,
-    is_constant,
-    is_handmade,
-)
+from bssl_kit.oracle.pytorch.gaussians import UNPROVED, has_another_reading, is_handmade, is_randn
 from bssl_kit.oracle.pytorch.marks import Draw
 from bssl_kit.oracle.pytorch.views import Networks
-from bssl_kit.oracle.pytorch.watching import Watcher
-from bssl_kit.oracle.report import Report, blame, doubt, fail
-from bssl_kit.oracle.statistics import is_shared, noise_fault
+from bssl_kit.oracle.report import Report, doubt, fail
+from bssl_kit.oracle.statistics import is_shared, noise_fault, once_for_all_classes
 from bssl_ref import Array
 
 CHANCE_OF_A_TIE = 1e-7  # of two normal draws in float32, with a margin
 TIES_BY_LUCK = 1
 
 
-def count_repeats(values: Array) -> int:
-    """How many repeat an earlier one, or 0 if chance explains them."""
-    repeats = values.size - len(np.unique(values))
-    return repeats if repeats > TIES_BY_LUCK + CHANCE_OF_A_TIE * values.size**2 else 0
-
-
-def once_for_all_classes(noise: Array) -> Array:
-    """(L, K, B, Z) noise, with NaN where a class shares an earlier one's, which is sound."""
-    noise = noise.copy()
-    for k in range(noise.shape[1] - 1, 0, -1):
-        noise[:, k][np.any(noise[:, :k] == noise[:, k : k + 1], axis=1)] = np.nan
-    return noise
-
-
-def is_randn(draw: Draw) -> bool:
-    """Whether its noise is known to be standard normal, with no need of a statistical test."""
-    functions = {origin.function.removesuffix("_like") for origin in draw.origins}
-    return functions == {"randn"} and not is_handmade(draw)
-
-
-def has_another_reading(watcher: Watcher, gaussian: Gaussian) -> bool:
-    """Whether z looks like a right draw, once a constant factor of its scale is counted as noise.
-
-    In mean + std * sqrt(2) * erfinv(u), we first take std * sqrt(2) for the scale.
-    """
-    offsets, sources = gaussian.z - gaussian.mean, set(gaussian.draw.marks.sources)
-    for tensor, _ in computed_from(watcher, sources, offsets.shape):
-        for log_var in (as_log_var(tensor) for as_log_var in AS_LOG_VAR):
-            gap = gaussian.log_var - log_var
-            is_a_factor = is_constant(gap, SAME) and gap.abs().max() > SAME
-            if is_a_factor and not noise_fault(as_numpy(offsets / (log_var / 2).exp())):
-                return True
-    return False
-
-
 def judge_distribution(draft: DraftReport, key: str, noise: Array, draws: list[Draw]) -> None:
     drawn = [as_numpy(origin.values).ravel() for draw in draws for origin in draw.origins]
-    if (
-        all(map(is_randn, draws))
-        and np.isin(noise[np.isfinite(noise)], np.concatenate(drawn)).all()
-    ):
+    known = noise[np.isfinite(noise)]
+    if all(map(is_randn, draws)) and np.isin(known, np.concatenate(drawn)).all():
         return  # a statistical test could only give a false alarm
     fault, are_handmade = noise_fault(noise), any(map(is_handmade, draws))
-    if are_handmade and (fault or np.nanmin(noise) >= 0):
+    if are_handmade and (fault or known.min() >= 0):
         fault = "noise_not_normal", fault[1] if fault else "its noise is never negative"
     # A sampled KL has the same gradient for a q(z) of any shape, so there the value must tell.
     is_gaussian = KEY in draft.weights and (draft.explains_value or not draft.guess.sampled)
@@ -80,11 +34,11 @@ def judge_distribution(draft: DraftReport, key: str, noise: Array, draws: list[D
 
 
 def judge_repeats(report: Report, key: str, values: Array, mistake: str) -> None:
-    """Ties at one value or two are a clamp's, and show no reuse."""
-    if repeats := count_repeats(values):
-        n_tied_values = np.sum(np.unique(values, return_counts=True)[1] > 1)
-        fail(report, key, f"{repeats} of the {values.size} entries of its noise repeat others.")
-        blame(report, mistake if n_tied_values > 2 else "noise_not_normal")
+    """Ties at only one or two values come from a clamp."""
+    _, counts = np.unique(values, return_counts=True)
+    if (repeats := np.sum(counts - 1)) > TIES_BY_LUCK + CHANCE_OF_A_TIE * values.size**2:
+        cause = mistake if np.sum(counts > 1) > 2 else "noise_not_normal"
+        fail(report, key, f"{repeats} of its {values.size} noise values repeat another's.", cause)
 
 
 def judge_noise(draft: DraftReport, networks: Networks) -> None:
@@ -94,10 +48,9 @@ def judge_noise(draft: DraftReport, networks: Networks) -> None:
     noises = [sign * g.noise for sign, g in zip(signs, gaussians, strict=True)]
     for (rows, _), tensor in networks.of_draws("noise", noises).items():
         key, noise = f"output/{rows}/z", as_numpy(tensor if KEY in draft.weights else tensor[:1])
-        noise = once_for_all_classes(noise) if noise.ndim == 4 else noise
+        noise = once_for_all_classes(noise, 0) if noise.ndim == 4 else noise
         if is_shared(noise, 0) or is_shared(noise, -2):
-            fail(report, key, "its noise is not drawn afresh for each row and sample.")
-            blame(report, "z_noise_shared")
+            fail(report, key, "its noise is not fresh for each row and sample.", "z_noise_shared")
         else:
             judge_distribution(draft, key, noise, networks.parts.draws)
             pooled.append(noise[np.isfinite(noise)])
@@ -129,8 +82,7 @@ def judge_freshness(report: Report, used: list[Draw], again: list[Draw], module:
     held = [a for part in module.modules() for a in [*vars(part).values(), *part.buffers(False)]]
     text = f"The noise at {stale.line} is the same on a second call."
     if stale.origins or is_among(stale, [a for a in held if isinstance(a, Tensor)]):
-        fail(report, KEY, "does not draw fresh noise.")
         cause = "Its generator is seeded each time." if stale.origins else "The model stores it."
-        blame(report, "noise_reused", f"{text} {cause}")
+        fail(report, KEY, "does not draw fresh noise.", "noise_reused", f"{text} {cause}")
     else:
-        doubt(report, f"{text} Draw it inside the function, to show that it is fresh.")
+        doubt(report, f"{text} Draw it inside the function, from a seed that is not reset.")

@@ -24,7 +24,7 @@ ENTRYWISE = words(  # besides those that PyTorch itself calls pointwise
     "to_copy clone bernoulli normal poisson native_dropout masked_fill relu elu celu gelu silu mish"
     " leaky_relu prelu_kernel rrelu_with_noise hardtanh hardsigmoid hardswish hardshrink softshrink"
     " softplus threshold log_sigmoid_forward floor_divide rsub tril triu mse_loss smooth_l1_loss"
-    " huber_loss binary_cross_entropy binary_cross_entropy_with_logits"
+    " huber_loss binary_cross_entropy binary_cross_entropy_with_logits copy"
 )
 MOVES = words(
     "cat stack repeat roll flip where index index_select gather take embedding masked_select"
@@ -66,16 +66,13 @@ def users_line() -> str:
     return "?"
 
 
-def share_memory(some: list[Tensor], others: list[Tensor]) -> bool:
-    return any(a.untyped_storage() is b.untyped_storage() for a in some for b in others)
-
-
 class Clash(NamedTuple):
     """Two rows of x whose values were combined, entry by entry."""
 
     rows: tuple[int, int]
     line: str
     is_pairwise: bool  # every row met every other, as in a kernel
+    total: Any  # the result, if they were added or subtracted
 
 
 def is_of_one_row_each(tags: Tags) -> bool:
@@ -113,16 +110,19 @@ class Tracer(OperationMode):
         outputs, name = tensors_in(result), full_name.strip("_")
         if any(output.layout != torch.strided for output in outputs):
             raise CannotFollow(f"a tensor at {users_line()} is sparse. Check a dense version")
-        if not func._schema.is_mutable and share_memory(outputs, operands):
+        is_view = any(a.untyped_storage() is b.untyped_storage() for a in outputs for b in operands)
+        if is_view and not func._schema.is_mutable:
             return result  # a view that does not declare itself, such as unsafe_split
+        is_entrywise = torch.Tag.pointwise in func.tags or name in ENTRYWISE
         if not any(inputs) or not outputs:
             found: list[Tags] = [{}] * len(outputs)
         elif name in MOVES:
             found = [self.moved(func, named, outputs[0])]
+        elif is_entrywise and (name not in ("max", "min") or "other" in named):
+            tags = self.combined(inputs, outputs[0] if name in ("add", "sub") else None)
+            found = [tags] if outputs[0].ndim >= operands[0].ndim else []  # or a summed loss
         else:
-            is_entrywise = torch.Tag.pointwise in func.tags or name in ENTRYWISE | {"copy"}
-            is_entrywise &= name not in ("max", "min") or "other" in named
-            found = self.computed("entrywise" if is_entrywise else name, named, inputs, outputs)
+            found = self.computed(name, named, inputs, outputs)
         for output, tags in zip(outputs, found, strict=False):
             self.tags.write(output, tags)
         return result
@@ -154,8 +154,6 @@ class Tracer(OperationMode):
     ) -> list[Tags]:
         """The tags of the first outputs. Any others are statistics or workspace."""
         first, ndim = inputs[0], tensors_in(list(named.values()))[0].ndim
-        if name == "entrywise":
-            return [self.combined(inputs)] if outputs[0].ndim >= ndim else []  # or a summed loss
         if name in MATRIX_PRODUCTS:
             *bias, left, right = inputs
             if outputs[0].shape[-2:] == (1, 1):  # inner products, as einsum makes them
@@ -171,12 +169,8 @@ class Tracer(OperationMode):
         if name in ALONG_ONE_AXIS:
             dim = named.get("dim", -1)
             tags = pooled(first, [dim] if ndim else [])
-            if (
-                "softmax" in name
-                and ndim == 2
-                and dim % ndim == 1
-                and not tagging.only(tags, tagging.DRAW)
-            ):
+            is_by_row = ndim == 2 and dim % ndim == 1
+            if "softmax" in name and is_by_row and not tagging.only(tags, tagging.DRAW):
                 width = outputs[0].shape[1]
                 tags |= tagging.tagged(tagging.ColumnOf(width), np.arange(width)[None])
             return [tags]
@@ -192,7 +186,7 @@ class Tracer(OperationMode):
         self.unknown_operations.append(name)
         return [tagging.tagged(tagging.LOST, len(self.unknown_operations) - 1)] * len(outputs)
 
-    def combined(self, inputs: list[Tags]) -> Tags:
+    def combined(self, inputs: list[Tags], total: Tensor | None = None) -> Tags:
         tags = union(inputs)
         if sum(map(bool, inputs)) < 2 or not torch.is_grad_enabled():
             return tags
@@ -203,7 +197,7 @@ class Tracer(OperationMode):
             pairs = np.unique(np.stack([rows.low, rows.high], axis=-1)[rows.is_mixed], axis=0)
             n_rows = len(np.unique(pairs))
             is_pairwise = len(pairs) == n_rows * (n_rows - 1) // 2
-            self.clashes.append(Clash(tuple(pairs[0]), users_line(), is_pairwise))
+            self.clashes.append(Clash(tuple(pairs[0]), users_line(), is_pairwise, total))
         return tags
 
     def note_class_clash(self, columns: Span, classes: Span) -> None:

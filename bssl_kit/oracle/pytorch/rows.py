@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bssl_kit.oracle.pytorch import CannotFollow, Mistaken
 from bssl_kit.oracle.pytorch.data import Data, places_of
-from bssl_kit.oracle.pytorch.links import Rows, first
+from bssl_kit.oracle.pytorch.links import ORDER, Rows, first
 from bssl_kit.oracle.pytorch.marks import Source
 from bssl_kit.oracle.pytorch.tagging import DRAW, HIGH, NONE, ClassOf, Tags, TagStore
 from bssl_ref import Array
@@ -115,10 +115,7 @@ def by_row(decoded: Decoded, data: Data, batch: str, n_classes: int) -> Array:
     if copies[0] > 0 and np.ptp(copies) == 0 and copies[0] % n_classes == 0:
         positions = counted
     if np.ptp(np.bincount(decoded.row[positions], minlength=n_rows)):
-        raise CannotFollow(
-            f"it reconstructs some {batch} rows more often than others. If some are equal, drop the"
-            " repeats"
-        )
+        raise CannotFollow(f"it reconstructs some {batch} rows more often than others")
     return positions[np.argsort(decoded.row[positions], kind="stable")].reshape(n_rows, -1)
 
 
@@ -154,8 +151,7 @@ def under_each_class(decoded: Decoded, data: Data, n_classes: int) -> Array:
         raise Mistaken(
             "classes_not_enumerated",
             f"Row {row} of x is decoded under the classes {classes[row].tolist()}, where each of"
-            f" {n_classes} is due equally often. `repeat` and `repeat_interleave` order rows"
-            " differently.",
+            f" {n_classes} is due equally often. {ORDER}",
         )
     by_class = np.take_along_axis(positions, np.argsort(classes, kind="stable"), axis=1)
     return by_class.reshape(n_rows, n_classes, n_draws).T

@@ -13,13 +13,10 @@ from bssl_kit.oracle.pytorch.marks import Draw, Reconstruction, Source, differen
 from bssl_kit.oracle.pytorch.rows import signatures
 from bssl_kit.oracle.pytorch.watching import UNSEEN
 
-OTHER_LIKELIHOOD = "We could not read its likelihood as one Bernoulli or one Gaussian"
-UNREAD_DRAW = "We could not read its draw of z as mean + scale * noise"
 TWO_LATENTS = "there are two layers of latent variables"
-LOCAL = (
-    "a layer's outputs are drawn in place of its weights, as in local reparameterisation or"
-    " Flipout. Check a version that draws the weights"
-)
+LOCAL = "a layer's outputs are drawn, and not its weights, as in local reparameterisation"
+SCORE = "q(z) seems to multiply the reconstruction, as in a score-function estimator"
+TWICE = "it runs a network twice, and the values or gradients differ, as they do under dropout"
 
 
 def check_decoder_counts(watched: Watched) -> None:
@@ -41,20 +38,15 @@ def check_likelihood(watched: Watched, reconstructions: list[Reconstruction]) ->
     if watched.marks.notes & LOG_GAMMAS:
         raise CannotFollow("it has a log-gamma, as a Poisson, a binomial or a Student's t has")
     if not reconstructions and not any(draw.marks.has_layer for draw in watched.watcher.draws):
-        raise CannotFollow(
-            "it draws no Gaussian z and reconstructs no x, so it is none of the four models. For a"
-            " Bayesian network alone, check_outputs can judge the weight KL"
-        )
+        raise CannotFollow("as far as we see, it draws no Gaussian z and reconstructs no x")
     if not reconstructions:
         check_decoder_counts(watched)
         raise CannotFollow(
-            "we found no place where a network's output is subtracted from x, multiplied by it, or"
-            " given to a binary cross-entropy with it. The likelihood may be written in a form that"
-            " we could not read, or be neither Bernoulli nor Gaussian. It is also possible that the"
-            " x passed is not the very rows that are reconstructed, after any scaling or binarising"
+            "we could not read where the decoder's output meets x. The likelihood may be neither"
+            " Bernoulli nor Gaussian, or x may not be the very rows that are reconstructed"
         )
     if len({r.is_gaussian for r in reconstructions}) > 1:
-        raise CannotFollow(f"it both subtracts x and multiplies by it. {OTHER_LIKELIHOOD}")
+        raise CannotFollow("its likelihood both subtracts x and multiplies by it")
     is_outside = any(np.any((x < 0) | (x > 1)) for x in watched.watcher.data.x.values())
     for reconstruction in reconstructions:
         if reconstruction.is_swapped:
@@ -62,7 +54,7 @@ def check_likelihood(watched: Watched, reconstructions: list[Reconstruction]) ->
         if is_outside and reconstruction.function in BERNOULLIS:
             raise Mistaken("bernoulli_out_of_range", f"See {reconstruction.line}.")
         if is_outside and not reconstruction.is_gaussian:
-            raise CannotFollow(f"it multiplies by an x that is outside [0, 1]. {OTHER_LIKELIHOOD}")
+            raise CannotFollow("it multiplies by x, as a Bernoulli does, but x is outside [0, 1]")
 
 
 def check_one_latent(watched: Watched, reconstructions: list[Reconstruction]) -> None:
@@ -71,7 +63,7 @@ def check_one_latent(watched: Watched, reconstructions: list[Reconstruction]) ->
         raise CannotFollow("a layer reads what was computed before the call, or by TorchScript")
     decoded = {draw for r in reconstructions for draw in r.marks.draws}
     if any(draw.marks.draws for draw in decoded):
-        raise CannotFollow(f"{TWO_LATENTS}, or y is sampled")
+        raise CannotFollow(f"{TWO_LATENTS}, y is sampled, or z is drawn in several steps")
     for marks in [*layers, watched.marks]:
         drawn_from = [draw.marks.sources for draw in marks.draws - decoded]
         if any(all(s.is_after_z for s in sources if s.inputs) for sources in drawn_from):
@@ -84,14 +76,11 @@ def check_one_latent(watched: Watched, reconstructions: list[Reconstruction]) ->
 def check_each_network_runs_once(parts: ModelParts) -> None:
     """The watcher has merged the calls that agree, so any that are left differ in some way."""
     drawn_from = {source for draw in parts.draws for source in draw.marks.sources}
-    heads = {source.parameters for source in drawn_from if source.parameters}
-    again = [s for s in parts.gradients if s.parameters in heads and s not in drawn_from]
-    decoded = [one for one in parts.reconstructions if one.marks.draws]
-    if again or len({parts.decodings(one) for one in decoded}) < len(decoded):
-        raise CannotFollow(
-            f"it reads the {'encoder' if again else 'decoder'} twice, and the two results differ,"
-            " as they do under dropout or with the rows arranged otherwise. Use one result for both"
-        )
+    of_heads = {parameter for source in drawn_from for parameter in source.parameters}
+    others = [layer for layer in parts.gradients.keys() - drawn_from if not layer.is_after_z]
+    decoded = [parts.decodings(one) for one in parts.reconstructions if one.marks.draws]
+    if any(layer.parameters & of_heads for layer in others) or len(set(decoded)) < len(decoded):
+        raise CannotFollow(TWICE)
 
 
 def check_z_is_drawn(parts: ModelParts, reconstruction: Reconstruction) -> None:
@@ -101,37 +90,40 @@ def check_z_is_drawn(parts: ModelParts, reconstruction: Reconstruction) -> None:
     heads = {s for s in parts.gradients if s.inputs and not s.has_softmax} - parts.decoders
     has_normal_noise = any(noise.function in NORMAL for noise in marks.noise)
     if has_normal_noise and any(head.weighs_error for head in heads):
-        raise CannotFollow("q(z) multiplies the reconstruction, as in a score-function estimator")
+        raise CannotFollow(SCORE)
     if heads and (has_normal_noise or any(head.meets_an_array for head in heads)):
-        read = [tensor for layer in marks.ancestors for tensor, _ in layer.operands]
+        read = [tensor for layer in parts.watched.layers for tensor, _ in layer.operands]
         if reach(read, heads)[reach([parts.watched.value], heads)].all():
-            raise CannotFollow(f"the decoder reads the whole of q(z). {UNREAD_DRAW}")
+            raise CannotFollow("we could not read its draw of z as mean + scale * noise")
     if has_normal_noise and parts.watcher.draws_without_gradient:
         raise Mistaken("z_detached", "z comes from .sample() or torch.normal.")
     if has_normal_noise:
         raise Mistaken(None, "The decoder reads noise, but not both q(z)'s mean and its scale.")
     if marks.picks or any(noise.function != "bernoulli" for noise in marks.noise):
-        raise CannotFollow(f"its latent variable may not be Gaussian. {UNREAD_DRAW}")
+        raise CannotFollow("its latent variable does not seem to be Gaussian")
     detail = "No noise reaches the decoder. If the model is in eval mode, call .train()."
     raise Mistaken("z_noise_left_out", detail)
 
 
-def check_y_is_given(reconstruction: Reconstruction, classifiers: list[Source]) -> None:
+def check_y_is_given(parts: ModelParts, reconstruction: Reconstruction) -> None:
     """q(y|x) is known by its weights, since the loss may not read the call that gave the guess."""
-    marks = reconstruction.marks
-    of_q_y = {source for layer in classifiers if layer.has_softmax for source in layer.parameters}
+    marks, classifiers = reconstruction.marks, [s for s in parts.classifiers if s.has_softmax]
+    of_q_y = {source for layer in classifiers for source in layer.parameters}
     guesses = {layer for layer in marks.ancestors if layer.parameters & of_q_y}
     if not guesses and not any(layer.has_softmax and marks.noise for layer in marks.picks):
         return
     if marks.noise:
         raise CannotFollow("y is sampled, where Eq. 10 sums over the classes")
+    n_decoded = sum(one.target.numel() for one in parts.reconstructions)
+    n_due = parts.data.x.get("unlabeled", np.empty(0)).size * parts.count_classes()
+    if n_decoded == n_due + parts.data.x.get("labeled", np.empty(0)).size:
+        raise CannotFollow("the networks that are run for each class also read q(y|x)")
     mistake = "best_class_only" if guesses & marks.picks else "classes_not_enumerated"
     raise Mistaken(mistake, "The networks are given q(y|x)'s own guess at the class.")
 
 
 def check_each_layer_passes_a_gradient(watched: Watched) -> None:
-    """Back to all that it reads. A step, such as round, passes none, and no more does a finite
-    difference show one."""
+    """A step, such as round, passes none back, and a finite difference would agree with that."""
     for layer in watched.layers:
         for tensor, marks in layer.operands:
             of_z = {source for draw in marks.draws for source in draw.marks.sources}
@@ -141,6 +133,10 @@ def check_each_layer_passes_a_gradient(watched: Watched) -> None:
             generator = torch.Generator().manual_seed(0)
             probe = (tensor * torch.rand(tensor.shape, generator=generator).to(tensor)).sum()
             lost = set(due) - {s for s, g in differentiate(probe, due).items() if g.any()}
+            if lost and any(source.weighs_error for source in of_z):
+                raise CannotFollow(SCORE)
+            if lost and sum(layer.leaf.equal(other.leaf) for other in watched.layers) > 1:
+                raise CannotFollow(TWICE)  # the other call may pass the gradient
             text = f"The layer at {layer.line} passes no gradient back to"
             if any(source.inputs for source in lost & of_z):
                 raise Mistaken("z_detached", f"{text} z's mean or scale.")
@@ -173,7 +169,5 @@ def check_kl_is_unclamped(
         clamped = reach([kink.operand], encoders)
         of_scale = reach([gaussian.scale for gaussian in gaussians], encoders)
         if (clamped & of_scale).any() and (clamped & ~of_scale).any():
-            raise CannotFollow(
-                f"at {kink.line} it clamps a term of q(z), or takes its absolute value, as free"
-                " bits, a target for the KL or a Laplace prior do. Check it with the plain KL"
-            )
+            text = "it clamps a term of q(z), or takes its absolute value, as with free bits"
+            raise CannotFollow(f"at {kink.line} {text}")

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from bssl_kit.oracle.formula.fitting import GradientFit
+from bssl_kit.oracle.formula.terms import CLASSIFICATION, Term
 from bssl_kit.oracle.formula.verdict import has_right_value, judge_record
-from bssl_kit.oracle.formula.wording import TITLES
 from bssl_kit.oracle.mistakes.entry import WITH_LABEL_NETWORK
 from bssl_kit.oracle.pytorch import KEY, CannotFollow, Mistaken, accounting, explaining
 from bssl_kit.oracle.pytorch.arguments import Given
@@ -34,6 +33,7 @@ class CallReport:
     draws: list[Draw] = field(default_factory=list)  # whose noise must be fresh
     is_finite: bool = True
     has_formula: bool = False
+    has_every_term: bool = False  # in its gradient, so nothing of the bound was detached
     is_an_estimator: bool = False  # a known one, whose gradient is rightly not its value's
     may_stop_gradients: bool = False  # it may be a model or an estimator that we do not know
 
@@ -70,8 +70,8 @@ def check_declared_terms(report: Report, record: Record, networks: Networks) -> 
     }
     for name in is_absent:
         if is_absent[name] and getattr(declared, name):
-            fail(report, KEY, f"lacks the term that {name} is declared for.")
-            blame(report, "alpha_dropped" if name == "alpha" else "model_differs")
+            cause = "alpha_dropped" if name == "alpha" else "model_differs"
+            fail(report, KEY, f"lacks the term that {name} is declared for.", cause)
 
 
 def precision_of(watched: Watched) -> str:
@@ -101,33 +101,27 @@ def record_of(networks: Networks, given: Given, decay: float) -> Record:
 
 def remarks(record: Record, networks: Networks) -> list[str]:
     """What is harmless, or absent by choice."""
-    lines, paddings = [], sorted(networks.parts.watcher.paddings)
+    lines, parts = [], networks.parts
     if record.declared.extra:
         lines.append(f"It adds a weight decay of {record.declared.extra:.6g}, which is harmless.")
-    if paddings:
+    if paddings := sorted(parts.watcher.paddings):
         sizes = " and ".join(f"{padding:.2g}" for padding in paddings)
         lines.append(f"It pads or clamps by {sizes} before a log, which is harmless.")
-    tags = [
-        networks.parts.watcher.tags.read(one.compared) for one in networks.parts.reconstructions
-    ]
-    if any(only(of_one, SUMMARY) for of_one in tags):
+    if any(only(parts.watcher.tags.read(one.compared), SUMMARY) for one in parts.reconstructions):
         lines.append("The decoder is also told each row's sum, so the bound is conditional on it.")
     if "labeled" in record.batches and "labeled" not in networks.wiring.q_y_places:
         lines.append("No label reaches q(y|x) directly: alpha is 0 in this loss.")
     if "labeled" in record.batches and "labeled" not in record.bounds:
-        term = TITLES["classification"]
-        lines.append(f"The labeled bound is absent: the labeled rows enter only the {term}.")
+        lines.append("The labeled bound is absent: the labeled rows only train q(y|x).")
     return lines
 
 
-def judge_networks(
-    call: CallReport, networks: Networks, names: dict[Tensor, str], given: Given
-) -> None:
-    record = record_of(networks, given, accounting.weight_decay(networks, names))
+def judge_networks(call: CallReport, networks: Networks, given: Given) -> None:
+    record = record_of(networks, given, accounting.weight_decay(networks))
     draft = judge_record(record)
     explaining.judge_bypass(draft, networks)
     report = draft.report
-    accounting.judge_arrays_without_kl(report, networks, names)
+    accounting.judge_arrays_without_kl(report, networks)
     if draft.is_unreadable:
         explaining.explain_unreadable(draft, networks)
     has_own_draws = draft.guess.views.get("q_z", False) is networks.kl_draws_view
@@ -135,10 +129,7 @@ def judge_networks(
         doubt(report, "The importance weights take their KL from another draw than is decoded.")
     check_declared_terms(report, record, networks)
     judge_noise(draft, networks)
-    if not record.knows_variance and networks.parts.computes_an_unused_scale():
-        fail(report, KEY, "never reads the decoder's own scale.", "decoder_variance_unused")
-    if report.verdict != "fail":
-        accounting.account_for_every_number(report, networks, names)
+    accounting.account_for_every_number(report, networks, record.knows_variance)
     report.lines += remarks(record, networks)
     warn_of_positive_log_variances(report, record)
 
@@ -150,6 +141,8 @@ def judge_networks(
         f" {sizes.classes}, L = {sizes.samples}."
     ]
     call.report, call.fit, call.has_formula = report, draft.fit, KEY in draft.weights
+    optional = {CLASSIFICATION, Term("labeled", "log_p_x")} if "labeled" in record.batches else ()
+    call.has_every_term = report.verdict == "pass" and draft.fit.weights.keys() >= set(optional)
     is_by_design = "kl_path_derivative" in report.causes or draft.guess.is_surrogate
     call.is_an_estimator = is_by_design and draft.explains_value
     has_unknown_weights = not is_decoder_read or (draft.guess.importance and not draft.fit.fits)
@@ -160,7 +153,7 @@ def judge_networks(
     call.summary = draft.summary
 
 
-def judge_watched(watched: Watched, names: dict[Tensor, str], given: Given) -> CallReport:
+def judge_watched(watched: Watched, given: Given) -> CallReport:
     call, model = CallReport(), None
     precision_of(watched)
     if not all(tensor.isfinite().all() for tensor in [watched.value, *watched.gradients.values()]):
@@ -169,11 +162,11 @@ def judge_watched(watched: Watched, names: dict[Tensor, str], given: Given) -> C
     try:
         networks = Networks(Wiring(ModelParts(watched)))
         model = networks.parts.model  # now that every layer is known to play its part
-        judge_networks(call, networks, names, given)
+        judge_networks(call, networks, given)
     except CannotFollow as reason:
         call.may_stop_gradients = not watched.has_a_source_without_gradient
-        if not explaining.blame_clash(call.report, watched.watcher):
-            doubt(call.report, f"check_torch cannot follow this loss: {reason}.")
+        if not explaining.blame_clash(call.report, watched):
+            doubt(call.report, str(reason))
     except Mistaken as found:
         text = "is not the bound." if found.cause else f"is not the bound. {found}"
         fail(call.report, KEY, text, found.cause or "", str(found))

@@ -198,11 +198,7 @@ class Networks:
         if self.arrays:
             views[WEIGHTS] = self.weight_views()
         if any(source.inputs for source in parts.gradients.keys() - self.used):
-            raise CannotFollow(
-                "the loss reads other layers than the last of the encoder, the decoder and the"
-                " classifiers, as a flow, a learned prior, a perceptual loss or another likelihood"
-                " does"
-            )
+            raise CannotFollow("the loss reads a further layer, as a flow or a learned prior does")
         return views
 
     def outputs(self, rows: str) -> Terms:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bssl_kit.oracle.pytorch import CannotFollow, functions, repeats
+from bssl_kit.oracle.pytorch import CannotFollow, functions
 from bssl_kit.oracle.pytorch.data import Data
 from bssl_kit.oracle.pytorch.functions import Call
 from bssl_kit.oracle.pytorch.inputs import Inputs
@@ -35,15 +35,10 @@ def address(tensor: Tensor) -> int:
         raise CannotFollow(f"it uses {kind}, at {users_line()}. Check a plain version") from None
 
 
-def require_eager() -> None:
-    if any(frame.f_code.co_name == "compile_wrapper" for frame in callers()):
-        raise CannotFollow("it runs under torch.compile. Check the model before you compile it")
-
-
 class Watcher(TorchFunctionMode):
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: Data, names: dict[Tensor, str]) -> None:
         super().__init__()
-        self.data, self.tracer = data, Tracer()
+        self.data, self.names, self.tracer = data, names, Tracer()
         self.tags = self.tracer.tags
         self.inputs = Inputs(data, self.tags)
         self.marked: dict[int, tuple[Tensor, Marks]] = {}  # holding a tensor reserves its address
@@ -58,7 +53,8 @@ class Watcher(TorchFunctionMode):
     def marks_of(self, tensor: Tensor) -> Marks:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         if is_parameter and address(tensor) not in self.marked:
-            self.sources.append(Source(tensor, is_trained=tensor.requires_grad))
+            name = self.names.get(tensor, f"the parameter used at {users_line()}")
+            self.sources.append(Source(tensor, tensor.requires_grad, name=name))
             self.mark(tensor, Marks(sources=frozenset(self.sources[-1:])))
         _, marks = self.marked.get(address(tensor), (None, UNMARKED))
         if marks is UNMARKED and tensor.grad_fn is not None:
@@ -78,13 +74,10 @@ class Watcher(TorchFunctionMode):
             raise CannotFollow(f"it calls backward(), at {users_line()}. Return the loss instead")
         is_in_place = full_name == f"{name}_" or name in ("iadd", "isub", "imul", "setitem")
         operands = tensors_in([args, list(kwargs.values())])
+        is_filled = is_in_place and name in functions.RANDOM
         if name in functions.READ_ONLY_THE_FIRST:
             operands = operands[:1]
-        elif (
-            name.endswith("_like")
-            or name.startswith("new")
-            or (name in functions.RANDOM and is_in_place)
-        ):
+        elif is_filled or name.endswith("_like") or name.startswith("new"):
             operands = []  # these take only a shape from their argument
         call = Call(name, args, kwargs, is_in_place, operands, [*map(self.marks_of, operands)])
         with functions.without_checkpoints():
@@ -97,13 +90,11 @@ class Watcher(TorchFunctionMode):
         now = call.joint
         if reconstruction := self.reconstruction(call):
             now = replace(now, reconstructions=now.reconstructions | {reconstruction})
-        elif (
-            call.name in functions.SUMS | functions.PRODUCTS
-            and (noise := self.noise_among(call)) is not None
-        ):
+        elif (noise := self.noise_among(call)) is not None:
             now = replace(now, pending=now.pending | {self.start_draw(noise, call)})
         elif self.is_layer(call, now):
-            require_eager()
+            if any(frame.f_code.co_name == "compile_wrapper" for frame in callers()):
+                raise CannotFollow("it runs under torch.compile. Check it before you compile it")
             with torch.no_grad():
                 outputs = func(*call.args, **call.kwargs)
             return self.cut(outputs, call, now)
@@ -119,11 +110,8 @@ class Watcher(TorchFunctionMode):
             is_randn = call.name == "normal" and len(call.args) == 1 and not call.kwargs
             noise_from = "randn" if is_randn else call.name
             now = replace(now, noise=now.noise | {Noise(noise_from, result.detach().clone())})
-        if (
-            call.name in functions.SUMS
-            and now.pending
-            and any(m.sources and not m.pending for m in call.marks)
-        ):
+        has_a_mean = any(m.sources and not m.pending for m in call.marks)
+        if call.name in functions.SUMS and now.pending and has_a_mean:
             now = self.finish_draws(result, now)
         if call.name in functions.SUMMARIES and not now.sources:
             self.inputs.tag_summary(call.operands[0], result)
@@ -245,9 +233,8 @@ class Watcher(TorchFunctionMode):
         is_trained = any(source.is_trained for source in given.sources)
         leaf = outputs.detach().requires_grad_()
         source = Source(leaf, is_trained, given, call.pairs(), call.name)
-        if earlier := repeats.earlier_call(source, self.sources):
-            source = earlier
-        else:
+        source = next(filter(source.repeats, self.sources), source)
+        if source.leaf is leaf:
             self.sources.append(source)
         output = source.leaf.clone()  # which the user's code may change in place
         marks = Marks(
@@ -269,11 +256,13 @@ class Watcher(TorchFunctionMode):
         decoded = [(t, m) for t, m in pairs if m.has_layer and not m.reconstructions]
         decoded = [(t, m) for t, m in decoded if t.requires_grad and torch.is_grad_enabled()]
         targets = [self.data.as_target(t) for t, m in pairs if decoded and not m.sources]
-        target, is_complement = next(filter(None, targets), (None, False))
-        if target is None:
+        if not any(targets):
             return None
+        target, sign, is_complement = next(filter(None, targets))
         compared, its = decoded[0]
         is_gaussian, output, logits = name in functions.SQUARED_ERRORS, compared, its.logits
+        if name in functions.SUMS and ("add" in name) == (sign > 0):  # as in -mean + x
+            output = -compared if its.negate(compared) else compared
         if logits is None and name == "binary_cross_entropy":
             logits = compared.logit()
         if logits is None and name in functions.PRODUCTS and len(its.sources) == 1:
@@ -281,23 +270,19 @@ class Watcher(TorchFunctionMode):
         if not is_gaussian and logits is not None and logits.numel() == output.numel():
             output = logits.reshape(output.shape)
         is_swapped = name in functions.BERNOULLIS and compared is not call.operands[0]
-        copies = output.clone(), compared.clone(), target.detach().clone()
-        output, compared, target = torch.broadcast_tensors(*copies)
-        self.reconstructions.append(
-            Reconstruction(
-                output, compared, target, name, is_gaussian, is_swapped, is_complement, its
-            )
-        )
+        copies = torch.broadcast_tensors(output.clone(), compared.clone(), target.detach().clone())
+        found = Reconstruction(name, is_gaussian, is_swapped, is_complement, its, *copies)
         if name == "gaussian_nll_loss":
-            self.reconstructions[-1].companions.update(call.marks[-1].sources)
-        return self.reconstructions[-1]
+            found.companions.update(call.marks[-1].sources)
+        self.reconstructions.append(found)
+        return found
 
     # ---- Draws ----
 
     def noise_among(self, call: Call) -> Tensor | None:
         """The operand that is noise, if the model is scaling it or adding it to a mean."""
-        marks = call.marks
-        if not any(m.sources for m in marks) or any(m.reconstructions or m.pending for m in marks):
+        now, is_arithmetic = call.joint, call.name in functions.SUMS | functions.PRODUCTS
+        if not (is_arithmetic and now.sources) or now.reconstructions or now.pending:
             return None
         for tensor, m in call.pairs():
             if not tensor.is_floating_point() or not self.inputs.is_constant(tensor, m):
@@ -307,7 +292,7 @@ class Watcher(TorchFunctionMode):
                 return tensor
             # Noise made before the call, or by NumPy, is known only by its look.
             is_scaled = call.name in functions.PRODUCTS or call.name == "addcmul"
-            has_rows = tensor.ndim > 1 or any(m.is_weights for m in marks)
+            has_rows = tensor.ndim > 1 or any(m.is_weights for m in call.marks)
             if is_scaled and has_rows and tensor.min() < 0 < tensor.max():
                 return tensor
         return None
@@ -325,7 +310,7 @@ class Watcher(TorchFunctionMode):
 
     def finish_draws(self, z: Tensor, now: Marks) -> Marks:
         """A sum of weights with noise is a draw of weights. Any other is z."""
-        if finished := repeats.earlier_draws(z, now, self.draws):
+        if finished := [draw for draw in self.draws if draw.gives(z, now.sources)]:
             z.copy_(finished[0].z)
         else:
             # Scaled noise that is used again, as with the opposite sign, makes another draw.

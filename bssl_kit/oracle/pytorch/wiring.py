@@ -24,7 +24,7 @@ class Wiring:
         scope.check_each_network_runs_once(parts)
         for reconstruction in reconstructions:
             scope.check_z_is_drawn(parts, reconstruction)
-            scope.check_y_is_given(reconstruction, parts.classifiers)
+            scope.check_y_is_given(parts, reconstruction)
         scope.check_each_layer_passes_a_gradient(watched)
         scope.check_noise_enters_through_z(watched, parts.draws)
         self.gaussians = [gaussian_of(draw) for draw in parts.draws]
@@ -46,6 +46,10 @@ class Wiring:
         self.z_width = links.z_width(calls[0])
         places = [links.z_places(call, self.z_width) for call in calls]
         encoded = links.encoded_classes(self.z_width)
+        given = np.concatenate([links.classes(call) for call in calls])
+        for codes in np.unique(encoded), np.unique(given):
+            if len(codes) == self.n_classes and self.n_classes in codes:
+                raise CannotFollow("the classes are not coded as 0 to K - 1, or as plain one-hots")
         counts, classes = [], []
         for one, call, its_places in zip(parts.reconstructions, calls, places, strict=True):
             last = {s: g for s, g in parts.gradients.items() if s in one.marks.sources}
@@ -54,7 +58,6 @@ class Wiring:
         self.z_places = np.concatenate(places)  # for each decoded row
         ids = [links.ids(call) for call in calls]
         self.decoded = rows.identify(self.data, ids, classes, counts)
-        given = np.concatenate([links.classes(call) for call in calls])
         for network, read in ("encoder", encoded[self.z_places]), ("decoder", given):
             if np.ptp(np.sign(read[self.decoded.counts] + 1).tolist() or 0):
                 raise CannotFollow(f"the {network} is seen to read y for only some rows")
@@ -84,7 +87,7 @@ class Wiring:
                 due = self.data.ids[batch]
                 if any(ids is not None and np.isin(due, ids).all() for ids in targets):
                     raise Mistaken(None, f"The {batch} rows are decoded, but get no gradient.")
-                raise CannotFollow(f"it has no bound for the {batch} rows. Pass only those it uses")
+                raise CannotFollow(f"we found no bound for the {batch} rows")
             if batch == "labeled" or batch not in self.q_y_places:
                 arrangements[batch] = rows.under_one_class(self.decoded, self.data, batch)
                 continue

@@ -79,9 +79,7 @@ def judge_gradient_at_z(report: Report, gradients: Gradients) -> None:
 def judge_draws(report: Report, record: Record, flow_is_right: bool) -> None:
     for rows, batch in record.batches.items():
         z, mean, log_var = (batch.outputs[name] for name in ("z", "q_z_mean", "q_z_log_var"))
-        class_axis = 1 if batch.is_enumerated else None
-        key = f"output/{rows}/z"
-        check_draws(report, key, z, mean, log_var, class_axis, must_separate=not flow_is_right)
+        check_draws(report, f"output/{rows}/z", z, mean, log_var, must_separate=not flow_is_right)
     if of_each(record.posterior, "draw"):
         names = "draw", "mean", "log_var"
         draw, mean, log_var = (flatten(of_each(record.posterior, name)) for name in names)
