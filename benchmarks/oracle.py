@@ -1,16 +1,16 @@
 """check_torch on the models in tests/oracle/styles, and both checks' cost.
 
-python benchmarks/oracle.py right|planted|links|source|speed
+python benchmarks/oracle.py right|planted|links|source|rewrites|speed
 """
 
 import argparse
-import importlib
 import random
 import sys
 import time
 import tracemalloc
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from importlib import import_module
 
 from common import ROOT, header, row  # isort: skip
 
@@ -19,8 +19,9 @@ import torch
 from bssl_kit.oracle import CheckFailed, Report, check_torch
 
 sys.path += [str(ROOT / "tests"), str(ROOT / "tests/oracle")]
-MODULES = ["styles", "style_checks", "mutants", "source_mutants", "strangers.m2_mean_loss"]
-styles, checks, link_mutants, source_mutants, stranger = map(importlib.import_module, MODULES)
+styles, checks, stranger = map(import_module, ["styles", "style_checks", "strangers.m2_mean_loss"])
+link_mutants, source_mutants = map(import_module, ["mutants", "source_mutants"])
+rewriting = import_module("rewrites")
 
 VERDICTS = ("pass", "inconclusive", "fail")
 TRAINING_STEPS = 100
@@ -55,6 +56,13 @@ def source(name: str, count: int, seed: int) -> Trials:
         yield kind.capitalize(), checks.checked(checks.built(source_mutants.style_of(mutant)))
 
 
+def rewrites(name: str, count: int, seed: int) -> Trials:
+    """`count` of each kind."""
+    for kind in rewriting.KINDS:
+        for rewrite in rewriting.sample(name, kind, count, seed):
+            yield kind, checks.checked(checks.built(source_mutants.style_of(rewrite)))
+
+
 def timed(entropy_sign: int) -> str:
     """An M2 at MNIST's size, on a batch that is sliced from the whole data set."""
     torch.manual_seed(0)
@@ -79,11 +87,11 @@ def speed() -> None:
 
 
 if __name__ == "__main__":
-    PARTS = {part.__name__: part for part in (right, planted, links, source)}
+    PARTS = {part.__name__: part for part in (right, planted, links, source, rewrites)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=[*PARTS, "speed"])
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--per-style", type=int, default=20, help="how many mutants")
+    parser.add_argument("--per-style", type=int, default=20, help="how many mutants or rewrites")
     args = parser.parse_args()
     if args.part == "speed":
         speed()

@@ -88,6 +88,12 @@ class Record:
     def possible_mistakes(self) -> list[Mistake]:
         return [mistake for mistake in MISTAKES if mistake.applies_to(self.model, self.likelihood)]
 
+    def factor_mistakes(self, term: str, rows: str) -> dict[Mistake, float]:
+        """The catalogue's factors on a term, or on a batch's bound, that change it there."""
+        sizes, mistakes = self.sizes(rows), self.possible_mistakes
+        factors = {m: m.factor(sizes) for m in mistakes if m.factor and term in m.terms}
+        return {mistake: factor for mistake, factor in factors.items() if factor != 1}
+
     @property
     def has_several_draws(self) -> bool:
         return any(len(batch.outputs["z"]) > 1 for batch in self.bounds.values())

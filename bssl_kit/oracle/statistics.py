@@ -170,13 +170,11 @@ def check_draws(
             report,
             f"{key}: these draws cannot rule out that {likeliest.symptom} ({likeliest.name}): the"
             f" right scale leads it by {evidence[likeliest]:+.2g} nats, and needs {SEPARATION:+}."
-            " Record more rows, a model whose scales are further from 1, or gradients.",
+            " More rows, scales further from 1, or gradients would tell.",
         )
     else:
         visible = (threshold(N_NOISE_TESTS) + SURE) / np.sqrt(2 * max(n, 1))
-        report.lines.append(
-            f"{key}: {n} draws look normal; a scale error of {visible:.0%} would show."
-        )
+        report.lines.append(f"{key}: {n} draws look normal; {visible:.0%} more spread would show.")
     return None
 
 

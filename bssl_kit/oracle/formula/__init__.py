@@ -7,5 +7,5 @@ factors.py    what those weights amount to
 kl_parts.py   a closed-form KL with a wrong coefficient
 searching.py  the natural weights that give a value, where there are no gradients
 values.py     the verdict on a result from its value; gradients.py, from its gradients too
-verdict.py    the verdict on a record; narrating.py and wording.py have its words
+verdict.py    the verdict on a record; wording.py has its words
 """

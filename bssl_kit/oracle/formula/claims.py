@@ -1,6 +1,6 @@
 """What each of the user's results should be: a weight on each term."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bssl_kit.oracle.formula.terms import CLASSIFICATION, WEIGHT_KL, Term
 from bssl_kit.oracle.keys import LOSSES, ROWS
@@ -19,6 +19,10 @@ class Claim:
     level: str = "mean"  # as ReferenceTerms.value takes it
     sign: int = 1  # the user's own number is sign * value
     free: tuple[Term, ...] = ()  # those whose weights were not declared
+
+    @property
+    def batches(self) -> list[str]:
+        return [rows for rows in ROWS if any(term.rows == rows for term in self.weights)]
 
     @property
     def is_scalable(self) -> bool:
@@ -107,15 +111,14 @@ def claims_of(record: Record) -> list[Claim]:
         value = record.results[key].astype(float)
         if level == "mean" and value.size == 1:
             value = value.reshape(())
-        claim = Claim(key, sign * value, weights, level, sign)
+        free = []
         if key in TOTALS:
-            claim = replace(claim, value=sign * (value - (record.declared.extra or 0)))
+            value = value - (record.declared.extra or 0)
             if CLASSIFICATION in weights and record.declared.alpha is None:
-                claim = replace(claim, free=(CLASSIFICATION,))
+                free.append(CLASSIFICATION)
         if key == TOTALS[0] and WEIGHT_KL in weights and record.declared.weight_kl_weight is None:
-            claim = replace(claim, free=(*claim.free, WEIGHT_KL))
+            free.append(WEIGHT_KL)
         if not record.knows_variance:
-            errors = [term for term in weights if term.name == "log_p_x"]
-            claim = replace(claim, free=(*claim.free, *errors))
-        claims.append(claim)
+            free += [term for term in weights if term.name == "log_p_x"]
+        claims.append(Claim(key, sign * value, weights, level, sign, tuple(free)))
     return claims

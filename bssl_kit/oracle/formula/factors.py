@@ -5,7 +5,7 @@ from itertools import combinations
 
 from bssl_kit.oracle.formula.claims import TOTALS, Claim, Weights
 from bssl_kit.oracle.formula.fitting import GradientFit
-from bssl_kit.oracle.formula.terms import CLASSIFICATION, WEIGHT_KL, Term, factor_mistakes
+from bssl_kit.oracle.formula.terms import CLASSIFICATION, WEIGHT_KL, Term
 from bssl_kit.oracle.mistakes.entry import Mistake
 from bssl_kit.oracle.record import Record
 
@@ -45,7 +45,7 @@ def departures_of(term: Term, factor: float, error: float, record: Record) -> li
 
     if is_close(1):
         return []
-    known = factor_mistakes(term.name, record, record.sizes(term.rows))
+    known = record.factor_mistakes(term.name, term.rows)
     mistakes = [mistake for mistake, natural in known.items() if is_close(natural)]
     for a, b in combinations(known, 2):
         if not mistakes and known[a] * known[b] and is_close(known[a] * known[b]):

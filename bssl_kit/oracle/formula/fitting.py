@@ -10,14 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bssl_kit.oracle.formula.claims import Claim, Weights
-from bssl_kit.oracle.formula.terms import (
-    CLASS_SLOTS,
-    Guess,
-    ReferenceTerms,
-    Term,
-    factor_mistakes,
-    forms_for,
-)
+from bssl_kit.oracle.formula.terms import CLASS_SLOTS, Guess, ReferenceTerms, Term, forms_for
 from bssl_kit.oracle.mistakes.classes import q_y_detached
 from bssl_kit.oracle.mistakes.entry import EPSILON
 from bssl_kit.oracle.record import WEIGHTS, Record, View, of_each
@@ -129,16 +122,9 @@ def solve(
     return GradientFit(guess, weights_now, errors_now, frozenset(silent), float(misfit), network)
 
 
-def scopes(claim: Claim, record: Record) -> list[list[str]]:
+def scopes(batches: list[str]) -> list[list[str]]:
     """Where a form may hold: in every batch, or in one alone."""
-    batches = [rows for rows in record.batches if any(t.rows == rows for t in claim.weights)]
     return [batches] + ([[rows] for rows in batches] if len(batches) > 1 else [])
-
-
-def known_factors(record: Record) -> list[dict[str, float]]:
-    sizes = record.sizes(list(record.batches)[-1])
-    by_term = {name: factor_mistakes(name, record, sizes) for name in ("log_p_x", "kl_z")}
-    return [{name: factor} for name, factors in by_term.items() for factor in factors.values()]
 
 
 @dataclass
@@ -149,18 +135,14 @@ class Steps:
     """
 
     record: Record
-    claim: Claim
-    network: str
+    everywhere: list[str]  # the batches of the result
     guess: Guess
+    views: list[Guess]  # the guess, under each other reading of the network's outputs
     is_near: bool  # near enough for an epsilon to close the gap
 
     def __post_init__(self) -> None:
-        self.scopes = scopes(self.claim, self.record)
-        self.everywhere = self.scopes[0]
-        batches = self.record.batches
+        self.scopes, batches = scopes(self.everywhere), self.record.batches
         self.enumerated = [rows for rows in self.everywhere if batches[rows].is_enumerated]
-        other_views = self.record.views[self.network][1:]
-        self.views = [self.guess.with_view(self.network, view) for view in other_views]
 
     def wrong(self, slot: str, batches: list[str], *slots: str) -> list[Guess]:
         forms = [m for m in forms_for(slot, self.record) if m.kind != EPSILON and batches]
@@ -190,7 +172,9 @@ class Steps:
         yield from self.epsilons("log_p_x")
         kls = [kl for kl in self.wrong("kl_z", self.everywhere) if kl.sampled]
         for weighted in self.importance_weighted():  # with a mistake inside the weights
-            yield [replace(weighted, inside=factor) for factor in known_factors(self.record)]
+            for name in "log_p_x", "kl_z":
+                factors = self.record.factor_mistakes(name, self.everywhere[-1]).values()
+                yield [replace(weighted, inside={name: factor}) for factor in factors]
             yield [kl.with_importance(kl.sampled) for kl in kls]
         forms = self.wrong_mixing() + self.wrong("log_p_x", self.everywhere)
         for other_scale in self.views:
@@ -199,9 +183,7 @@ class Steps:
     def at_q_z(self) -> Groups:
         yield from ([self.guess.with_kl(batches, sampled=True)] for batches in self.scopes)
         yield from ([guess] for guess in self.importance_weighted())
-        yield [
-            self.guess.making(None, self.enumerated, *CLASS_SLOTS[1:])
-        ]  # the KL is mixed rightly
+        yield [self.guess.making(None, self.enumerated, *CLASS_SLOTS[1:])]  # a rightly mixed KL
         sampled = [view.with_kl(self.everywhere, sampled=True) for view in self.views]
         yield self.views + sampled + self.wrong("kl_z", self.everywhere)
         yield self.wrong("classes", self.enumerated, *CLASS_SLOTS[1:])
@@ -253,7 +235,8 @@ def fit_network(
     for _ in range(MAX_FORMS):
         start = closest
         is_near = start.misfit * TOLERANCE[record.precision] < NEARLY
-        steps = Steps(record, claim, network, start.guess, is_near)
+        views = [start.guess.with_view(network, view) for view in record.views[network][1:]]
+        steps = Steps(record, claim.batches, start.guess, views, is_near)
         for guesses in getattr(steps, f"at_{network}")():
             tried = [solve(reference, claim, network, guess, so_far) for guess in guesses]
             if fits := [fit for fit in tried if fit.fits]:
@@ -261,9 +244,7 @@ def fit_network(
             closest = min([closest, *tried], key=lambda fit: fit.misfit)
         if not closest.misfit < PROGRESS * start.misfit:
             break
-    return [
-        GradientFit(so_far.guess, so_far.weights, so_far.errors, so_far.silent, np.inf, network)
-    ]
+    return [replace(so_far, misfit=np.inf, network=network)]
 
 
 def fit_gradients(reference: ReferenceTerms, claim: Claim, start: Guess) -> list[GradientFit]:

@@ -19,10 +19,7 @@ EXPECTED_AT = {
     "p_x": ("the decoder's output", "a Bernoulli or Gaussian log p(x|z), weighted as in a bound"),
     "q_z": ("q(z)'s mean and scale", "the KL from N(0, I), analytic or sampled"),
     "p_y": ("the label network's output", "log p(y|z,x)"),
-    "q_y": (
-        "q(y|x)",
-        "the expected bound, the entropy and the alpha term, with p(y) uniform or as in p_y_probs",
-    ),
+    "q_y": ("q(y|x)", "Eq. 8 and the alpha term, with p(y) uniform or as in p_y_probs"),
     WEIGHTS: ("the weights", "the KL from their prior, a Gaussian of scale weight_prior_std"),
 }
 
@@ -75,7 +72,7 @@ def report_unreadable(draft: DraftReport, claim: Claim, network: str) -> None:
         draft.is_unreadable = True
         doubt(report, text)
     elif record.declared.extra is not None:
-        doubt(report, f"{text} Take the gradients without your extra term.")
+        doubt(report, f"{text} If they include your extra term, that may be why.")
     else:
         if not value_is_right(draft, claim):
             values.judge_value(draft, claim)
@@ -83,19 +80,14 @@ def report_unreadable(draft: DraftReport, claim: Claim, network: str) -> None:
 
 
 def settle_silent(
-    draft: DraftReport,
-    silent: list[Term],
-    fit: GradientFit,
-    weighting: Weighting,
-    found: ValueMatches,
+    draft: DraftReport, silent: list[Term], weighting: Weighting, found: ValueMatches
 ) -> list[Term]:
-    """A term that sends its network no gradient is detached if it counts elsewhere. If it does not,
-    it was left out. Returns the detached."""
+    """The terms that count, but send their network no gradient. Others were just left out."""
     detached = []
     for term in silent:
         could_be_absent = any(rival.factors.get(term) == 0 for rival in found.rivals)
         is_in_the_value = found.best and found.best[0].weights[term] and not could_be_absent
-        if term in fit.weights or is_in_the_value:
+        if term in draft.fit.weights or is_in_the_value:
             detached.append(term)
         else:
             weighting.weights[term] = 0
@@ -120,13 +112,11 @@ def settle_value(
         draft.say.scale(claim, weighting.scale)
         terms = [w * draft.reference.value(t, fit.guess) for t, w in weighting.weights.items()]
         kind = "a constant" if record.was_watched else "a constant or a weight decay"
-        report.lines.append(
-            f"It adds {claim.sign * (claim.value - sum(terms)):.6g}, which has no gradient at the"
-            f" networks' outputs, as {kind} has none. The value is not the bound's."
-        )
+        text = f"It adds {claim.sign * (claim.value - sum(terms)):.6g} to the bound's value"
+        report.lines.append(f"{text}, with no gradient at the networks' outputs, as {kind} does.")
         if unread:
             titles = some([wording.title(term, record) for term in unread])
-            doubt(report, f"This batch cannot show the weight on the {titles}. Try a fresh model.")
+            doubt(report, f"This batch cannot show the weight on the {titles}.")
 
 
 def judge_gradients(draft: DraftReport, claim: Claim, start: Guess) -> None:
@@ -153,11 +143,10 @@ def judge_gradients(draft: DraftReport, claim: Claim, start: Guess) -> None:
         weighting.weights[CLASSIFICATION] = 0
         silent.remove(CLASSIFICATION)
         unread.remove(CLASSIFICATION)
-    found = ValueMatches()
+    found, as_fitted = ValueMatches(), replace(claim, weights=weighting.weights)
     for way in fits:  # several only where the gradients leave a form open
         if not found.best:
-            search = Search(draft.reference, claim, weighting.weights, unread, draft.cleared)
-            found = search.run(way.guess)
+            found = Search(draft.reference, as_fitted, unread, draft.cleared).run(way.guess)
     draft.explains_value = bool(found.best)
 
     if not is_wrong and not silent:
@@ -166,7 +155,7 @@ def judge_gradients(draft: DraftReport, claim: Claim, start: Guess) -> None:
             doubt(draft.report, "Under importance weights it is biased (Tucker et al., 2019).")
         settle_value(draft, claim, weighting, found, unread)
         return
-    detached = settle_silent(draft, silent, fit, weighting, found)
+    detached = settle_silent(draft, silent, weighting, found)
     network = NETWORK_OF.get(silent[0].name, "q_y") if silent else fit.network
     fail_at(draft, claim, network, "is not the bound, or does not have the bound's gradient.")
     draft.accept(claim, [fit.guess], weighting.weights)

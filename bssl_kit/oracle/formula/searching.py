@@ -17,12 +17,12 @@ from bssl_kit.oracle.formula.fitting import scopes
 from bssl_kit.oracle.formula.terms import (
     CLASS_SLOTS,
     CLASSIFICATION,
+    NETWORK_OF,
     PER_DRAW,
     WEIGHT_KL,
     Guess,
     ReferenceTerms,
     Term,
-    factor_mistakes,
     forms_for,
 )
 from bssl_kit.oracle.mistakes.entry import EPSILON, Mistake
@@ -37,6 +37,7 @@ HARMLESS_COST = 0.2  # a mistake costs 1
 ONE_BATCH_COST = 0.05
 ONLY_IN_GRADIENTS = ("q_y_detached", "kl_path_derivative")
 EXACTLY, NORMALISED = 1e-13, 1e-4
+Places = set[tuple[str, str]]  # mistakes, by name and batch
 
 
 class Change(NamedTuple):
@@ -48,7 +49,7 @@ class Change(NamedTuple):
     constants: Weights = {}
 
     @property
-    def places(self) -> set[tuple[str, str]]:
+    def places(self) -> Places:
         return {(self.mistake.name, term.rows) for term in self.terms}
 
 
@@ -86,7 +87,7 @@ class ValueMatches:
 
 def right_forms(record: Record, claim: Claim, start: Guess) -> list[Guess]:
     """`start`, with each right form of the KLs that the gradients leave open."""
-    batches, is_open = scopes(claim, record)[0], claim.key != record.differentiated
+    batches, is_open = claim.batches, claim.key != record.differentiated
     guesses = [start]
     has_kl = any(term.name == "kl_z" for term in claim.weights)
     if has_kl and (is_open or "q_z" not in record.views):
@@ -106,10 +107,7 @@ def slots_of(record: Record, claim: Claim, open_terms: Collection[Term]) -> dict
     """The slots where a wrong form could still hide, and the terms that each would change."""
     slots: dict[str, list[Term]] = {}
     for term in open_terms:
-        if term.name in (*PER_DRAW, "weight_kl"):
-            slots.setdefault(term.name, []).append(term)
-        else:
-            slots.setdefault("log_q_y", []).append(term)
+        slots.setdefault(term.name if term.name in NETWORK_OF else "log_q_y", []).append(term)
         is_mixed = term.name in PER_DRAW and record.batches[term.rows].is_enumerated
         if is_mixed and claim.level in ("rows", "mean"):
             slots.setdefault("classes", []).append(term)
@@ -138,8 +136,7 @@ def wrong_forms(
     record = reference.record
     for slot, terms in slots_of(record, claim, open_terms).items():
         batches = list(dict.fromkeys(term.rows for term in terms))
-        every_scope = [batches] + ([[rows] for rows in batches] if len(batches) > 1 else [])
-        for mistake, scope in product(forms_for(slot, record), every_scope):
+        for mistake, scope in product(forms_for(slot, record), scopes(batches)):
             if mistake.kind == EPSILON or mistake.name in ONLY_IN_GRADIENTS:
                 continue
             guess = right.making(mistake, scope, *(CLASS_SLOTS if slot == "classes" else [slot]))
@@ -150,21 +147,15 @@ def wrong_forms(
                 yield Form(guess, (Change(mistake, changed),))
 
 
-def padded_forms(reference: ReferenceTerms, claim: Claim, right: Guess) -> Iterator[Form]:
+def padded_forms(record: Record, claim: Claim, right: Guess) -> Iterator[Form]:
     """Each epsilon in one slot, and the same epsilon in every slot that takes probabilities."""
-    record = reference.record
-    batches = scopes(claim, record)[0]
+    batches = claim.batches
     by_slot = {
         slot: [mistake for mistake in forms_for(slot, record) if mistake.kind == EPSILON]
         for slot in slots_of(record, claim, claim.weights)
     }
     for slot, mistakes in by_slot.items():
         for position, mistake in enumerate(mistakes):
-            if slot == "log_p_x":  # these are costly, so skip those too small to show
-                cost = reference.value(Term(batches[0], slot), right)
-                most_added = mistake.epsilon * reference.padding_reach
-                if most_added < TOLERANCE[record.precision] * cost / 2:
-                    continue
             change = (Change(mistake, tuple(claim.weights)),)
             guess = right.making(mistake, [WEIGHTS] if slot == "weight_kl" else batches, slot)
             if guess.sampled == right.sampled:
@@ -180,10 +171,10 @@ def factor_changes(record: Record, claim: Claim, open_terms: Collection[Term]) -
         if not claim.weights[term]:
             continue
         names = [term.name]
-        if term.name in (*PER_DRAW, "entropy") and len(scopes(claim, record)) > 1:
+        if term.name in (*PER_DRAW, "entropy") and len(claim.batches) > 1:
             names.append(term.rows)  # the batch's whole bound
         for name in names:
-            for mistake, factor in factor_mistakes(name, record, record.sizes(term.rows)).items():
+            for mistake, factor in record.factor_mistakes(name, term.rows).items():
                 factors.setdefault(mistake, {})[term] = factor
     changes = [Change(mistake, tuple(f), f) for mistake, f in factors.items()]
     for mistake, by_term in factors.items():
@@ -229,29 +220,21 @@ class Search:
     """The candidates for one result: forms x factors x constants x overall factors."""
 
     def __init__(
-        self,
-        reference: ReferenceTerms,
-        claim: Claim,
-        weights: Weights,
-        open_terms: Collection[Term],
-        cleared: Collection[tuple[str, str]],
+        self, reference: ReferenceTerms, claim: Claim, open_terms: Collection[Term], cleared: Places
     ) -> None:
         self.reference, self.claim, self.record = reference, claim, reference.record
-        self.terms, self.weights = list(weights), np.array(list(weights.values()), dtype=float)
+        self.terms, self.weights = list(claim.weights), np.array([*claim.weights.values()], float)
         self.open_terms, self.cleared = open_terms, cleared
         self.constants = constant_changes(self.record, claim)
         self.offsets = np.array([self.offset(changes) for changes in self.constants])
         self.scales = np.ones(1)
-        if len(open_terms) == len(weights):  # or gradients have shown the scale
+        if len(open_terms) == len(self.terms):  # or gradients have shown the scale
             self.scales = np.array(overall_factors(self.record, claim))
         self.fits: list[Candidate] = []
         self.misses: list[tuple[Array, Array]] = []  # every candidate's cost, and its gap
 
     def offset(self, changes: tuple[Change, ...]) -> list[float]:
         return [sum(change.constants.get(term, 0) for change in changes) for term in self.terms]
-
-    def is_suspect(self, change: Change) -> bool:
-        return not change.places <= set(self.cleared)
 
     def cost(self, change: Change) -> float:
         if change.constants or change.mistake.kind == EPSILON:
@@ -325,22 +308,21 @@ class Search:
             form
             for guess in rights
             for form in wrong_forms(self.reference, self.claim, guess, self.open_terms)
-            if self.is_suspect(form.changes[0])
+            if form.changes[0].places - self.cleared
         ]
         changes = factor_changes(self.record, self.claim, self.open_terms)
-        changes = [change for change in changes if self.is_suspect(change)]
+        changes = [change for change in changes if change.places - self.cleared]
         singles: list[tuple[Change, ...]] = [(), *((change,) for change in changes)]
         self.try_all(right, singles)
         self.try_all(wrong, [()])
         if self.open_terms and not any(not fit.mistakes for fit in self.fits):
-            padded = [f for r in rights for f in padded_forms(self.reference, self.claim, r)]
+            padded = [f for r in rights for f in padded_forms(self.record, self.claim, r)]
             self.try_all(padded, singles)
         if not self.fits:
             self.try_all(wrong, singles[1:])
             everywhere = [change for change in changes if self.cost(change) == 1]
             for n_factors in range(2, MAX_FACTORS + 1):
-                sets = [s for s in combinations(everywhere, n_factors) if is_natural(s)]
-                if sets:
+                if sets := list(filter(is_natural, combinations(everywhere, n_factors))):
                     self.try_all(right, sets)
         return self.choose([*changes, *(form.changes[0] for form in wrong)])
 
@@ -362,7 +344,5 @@ class Search:
 
 def is_natural(changes: tuple[Change, ...]) -> bool:
     """False if one of the changes drops a term that another scales."""
-    for a, b in combinations(changes, 2):
-        if any(a.factors[term] * b.factors[term] == 0 for term in a.factors.keys() & b.factors):
-            return False
-    return True
+    pairs = combinations([change.factors for change in changes], 2)
+    return all(a[term] and b[term] for a, b in pairs for term in a.keys() & b.keys())

@@ -15,7 +15,7 @@ import numpy as np
 from autograd import grad
 
 import bssl_ref as ref
-from bssl_kit.oracle.mistakes.entry import EPSILON, WITH_LABEL_NETWORK, Mistake, Sizes
+from bssl_kit.oracle.mistakes.entry import EPSILON, WITH_LABEL_NETWORK, Mistake
 from bssl_kit.oracle.mistakes.objective import with_marker_scored
 from bssl_kit.oracle.mistakes.patching import Function, calling
 from bssl_kit.oracle.mistakes.weights import sampled_weight_kl
@@ -33,6 +33,7 @@ WEIGHT_KL, CLASSIFICATION = Term(WEIGHTS, "weight_kl"), Term("labeled", "classif
 NETWORK_OF = {"log_p_x": "p_x", "kl_z": "q_z", "log_p_y": "p_y", "weight_kl": WEIGHTS}
 SIGN_OF = {"log_p_x": -1, "kl_z": 1, "log_p_y": -1, "weight_kl": 1}
 PER_DRAW = ("log_p_x", "log_p_y", "kl_z")
+ANY_SIZES = ref.Settings(n_labeled=1, n_unlabeled=1, alpha=1)
 LARGEST_FLOAT32_LOGIT = 17  # past it, the sigmoid rounds to 1
 
 # A slot is a place where a mistake can change a term's form: what it replaces, and in which caller.
@@ -57,12 +58,6 @@ def forms_for(slot: str, record: Record) -> list[Mistake]:
         return []
     forms = [m for m in record.possible_mistakes if m.replaced in replaced]
     return [mistake for mistake in forms if caller is None or caller in mistake.callers]
-
-
-def factor_mistakes(name: str, record: Record, sizes: Sizes) -> dict[Mistake, float]:
-    """The catalogue's factors on a term, or on a batch's bound, that change it at these sizes."""
-    factors = {m: m.factor(sizes) for m in record.possible_mistakes if m.factor and name in m.terms}
-    return {mistake: factor for mistake, factor in factors.items() if factor != 1}
 
 
 @dataclass(frozen=True)
@@ -153,9 +148,7 @@ class ReferenceTerms:
 
     def __init__(self, record: Record) -> None:
         self.record = record
-        self.settings = ref.Settings(
-            n_labeled=1, n_unlabeled=1, alpha=1, likelihood=record.likelihood
-        )
+        self.settings = replace(ANY_SIZES, likelihood=record.likelihood)
         self.parts: dict[Any, Part] = {}
         self.roundings: dict[Term, Array] = {}
 
@@ -339,12 +332,3 @@ class ReferenceTerms:
             batch = self.record.batches[term.rows]
             self.roundings[term] = sensitivity(term.name, batch.outputs, batch.x)
         return self.roundings[term]
-
-    @cached_property
-    def padding_reach(self) -> float:
-        """The most that padding a Bernoulli's probabilities moves a row, per unit of padding."""
-        reach = 0.0
-        for batch in self.record.bounds.values():
-            odds = np.exp(batch.outputs["p_x_logits"])
-            reach = max(reach, np.max(np.sum(1 + batch.x / odds + (1 - batch.x) * odds, axis=-1)))
-        return reach

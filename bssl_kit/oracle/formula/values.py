@@ -1,4 +1,4 @@
-"""Judge one result from its value alone. The DraftReport carry what it shows to later results."""
+"""Judge one result from its value alone, and keep what it shows for the results that follow."""
 
 from dataclasses import replace
 
@@ -9,7 +9,6 @@ from bssl_kit.oracle.formula import wording
 from bssl_kit.oracle.formula.claims import TOTALS, Claim, Weights
 from bssl_kit.oracle.formula.factors import SAME, read_weights
 from bssl_kit.oracle.formula.fitting import GradientFit, least_squares
-from bssl_kit.oracle.formula.narrating import Narrator
 from bssl_kit.oracle.formula.searching import TOLERANCE, Change, Search, ValueMatches, right_forms
 from bssl_kit.oracle.formula.terms import CLASSIFICATION, KL_SLOTS, WEIGHT_KL, Guess, ReferenceTerms
 from bssl_kit.oracle.keys import meaning
@@ -23,7 +22,7 @@ class DraftReport:
 
     def __init__(self, reference: ReferenceTerms) -> None:
         self.reference, self.record, self.report = reference, reference.record, Report()
-        self.say = Narrator(self.record, self.report)
+        self.say = wording.Narrator(self.record, self.report)
         self.cleared: set[tuple[str, str]] = set()  # mistakes that are absent, by name and batch
         self.rivals: list[Change] = []  # mistakes that would have matched too
         self.fit = GradientFit()  # what the gradients showed
@@ -51,15 +50,13 @@ class DraftReport:
 
 def expected(reference: ReferenceTerms, claim: Claim) -> tuple[Array, Array]:
     """The declared formula's value, in its closest right form, and the tolerance on it."""
-    options = []
+    options, tolerance = [], TOLERANCE[reference.record.precision]
     for guess in right_forms(reference.record, claim, Guess()):
         value, size = np.zeros(()), np.zeros(())
         for term, weight in claim.weights.items():
             values = reference.value(term, guess, claim.level)
             value, size = value + weight * values, size + abs(weight) * (1 + np.abs(values))
-        options.append(
-            (np.asarray(value), np.asarray(TOLERANCE[reference.record.precision] * size))
-        )
+        options.append((np.asarray(value), np.asarray(tolerance * size)))
     if options[0][0].shape != claim.value.shape:
         return options[0]
     return min(options, key=lambda option: np.abs(option[0] - claim.value).sum())
@@ -133,8 +130,7 @@ def implied(reference: ReferenceTerms, claim: Claim, weights: Weights, start: Gu
         form = "sampled" if guess.sampled - {WEIGHTS} else "analytic"
         lead = f"  If all else is right, with the {form} KL, {claim.key} implies"
         if CLASSIFICATION in claim.free:
-            unit = 1 if record.declared.alpha is None else record.declared.alpha
-            lines.append(f"{lead} alpha = {unit * left / free:.5g}.")
+            lines.append(f"{lead} alpha = {left / free:.5g}.")
         else:
             normaliser = record.sizes(claim.free[0].rows).features / 2 * np.log(2 * np.pi)
             squares = free - normaliser * sum(weights[term] for term in claim.free)
@@ -152,25 +148,7 @@ def ask_for_free_weight(draft: DraftReport, claim: Claim, weights: Weights, star
 
 def is_right(draft: DraftReport, claim: Claim) -> bool:
     """Whether the value is the declared formula's, up to known constants and an overall factor."""
-    search = Search(draft.reference, claim, claim.weights, claim.weights, ())
-    return search.run(Guess()).is_right
-
-
-def suggest_declarations(draft: DraftReport, claim: Claim) -> None:
-    """For a value that nothing explains: is something true of the loss, and not declared?"""
-    lines = draft.report.lines
-    if claim.key in TOTALS:
-        gap = claim.sign * (claim.value - expected(draft.reference, claim)[0])
-        lines.append(
-            f"  If the gap of {gap:.6g} is a weight decay or another term of your own, declare it"
-            " as setting/extra. If you weight the KL of z, declare setting/kl_z_weight. Gradients"
-            " would show every weight."
-        )
-        if claim.weights.get(CLASSIFICATION):
-            if_free = replace(claim, free=(CLASSIFICATION,))
-            lines += implied(draft.reference, if_free, claim.weights, Guess())
-    if WEIGHT_KL in claim.weights:
-        lines.append("  If the weights' prior is not N(0, 1), declare setting/weight_prior_std.")
+    return Search(draft.reference, claim, claim.weights, set()).run(Guess()).is_right
 
 
 def judge_value(draft: DraftReport, claim: Claim) -> None:
@@ -188,8 +166,7 @@ def judge_value(draft: DraftReport, claim: Claim) -> None:
     if claim.free:
         ask_for_free_weight(draft, claim, claim.weights, Guess())
         return
-    search = Search(draft.reference, claim, claim.weights, claim.weights, draft.cleared)
-    found = search.run(Guess())
+    found = Search(draft.reference, claim, claim.weights, draft.cleared).run(Guess())
     negated = replace(claim, value=-claim.value)
     if len(claim.weights) > 1 and not found.is_right and is_right(draft, negated):
         differs(draft, claim)
@@ -201,4 +178,9 @@ def judge_value(draft: DraftReport, claim: Claim) -> None:
     elif not regress(draft, claim):
         arrays = differs(draft, claim)
         report.lines.append("  " + pattern(claim.key, *arrays))
-        suggest_declarations(draft, claim)
+        if claim.key in TOTALS:
+            gap = arrays[0] - arrays[1]
+            report.lines.append(
+                f"  The gap of {gap:.6g} may be a mistake that we do not know, or something that"
+                " setting/extra, kl_z_weight or weight_prior_std leaves out."
+            )

@@ -36,24 +36,16 @@ def doubt_what_cannot_show(draft: DraftReport, terms: list[Term]) -> None:
     report = draft.report
     for term in terms:
         if term.name == "kl_z" and draft.reference.value(term, Guess()) < COLLAPSED:
-            doubt(
-                report,
-                f"The posterior has collapsed: q(z) is the prior on the {term.rows} rows, so no"
-                " mistake in the KL or the draw would show. Check an earlier or a fresh model.",
-            )
+            text = f"The posterior has collapsed: q(z) is the prior on the {term.rows} rows"
+            doubt(report, f"{text}, so no mistake in the KL or the draw would show.")
     hidden = [
         rival.mistake.name
         for rival in draft.rivals
         if not rival.places <= draft.cleared and set(rival.terms) - draft.fit.weights.keys()
     ]
     if hidden and report.verdict != "fail":
-        more = "" if draft.record.was_watched else " Or supply per-row values or gradients."
-        doubt(
-            report,
-            "The values match, but so would these mistakes on this batch:"
-            f" {some(list(dict.fromkeys(hidden)))}. Try another batch or stage of training, or"
-            f" float64.{more}",
-        )
+        text = "The values match, but so would these mistakes, which another batch may rule out:"
+        doubt(report, f"{text} {some(list(dict.fromkeys(hidden)))}.")
 
 
 def judge_weight_kl_count(draft: DraftReport) -> None:
@@ -69,8 +61,8 @@ def judge_weight_kl_count(draft: DraftReport) -> None:
     sizes = np.array([n_rows / bounds[rows], n_all / bounds[rows], n_all / sum(bounds.values())])
     counts = weights[WEIGHT_KL] * sizes
     if np.all(np.abs(counts - 1) > ONCE):
-        fail(draft.report, TOTALS[0], "does not count the weight KL once.")
-        blame(draft.report, "weight_kl_miscounted", f"It counts {counts[0]:.4g} times.")
+        text, detail = "does not count the weight KL once.", f"It counts {counts[0]:.4g} times."
+        fail(draft.report, TOTALS[0], text, "weight_kl_miscounted", detail)
 
 
 def describe(draft: DraftReport, terms: list[Term]) -> None:
@@ -100,8 +92,7 @@ def judge_from(reference: ReferenceTerms, start: Guess) -> DraftReport:
 
 
 def judge_views(record: Record) -> DraftReport:
-    """Rescaled noise can have a true bound's gradient, and show only in the value. And under
-    importance weights, a wrong draw shows at the decoder before its own view is tried."""
+    """If the plain reading does not explain the value, start again from another prior or draw."""
     reference = ReferenceTerms(record)
     draft = judge_from(reference, Guess())
     if std := draft.other_prior_std:

@@ -7,10 +7,14 @@ import autograd.numpy as np
 from autograd.tracer import getval
 
 import bssl_ref as ref
-from bssl_kit.oracle.mistakes import entry
-from bssl_kit.oracle.mistakes.entry import CONVENTION, Sizes, pads, replaces, scales, shifts
+from bssl_kit.oracle.mistakes.entry import CONVENTION, Sizes, enter, pads, replaces, scales, shifts
 from bssl_kit.oracle.mistakes.patching import Function
 from bssl_ref import Array, Settings, Terms
+
+MISREADINGS = {  # the power that each raises the variance to, what the KL takes, and the fix
+    "variance_as_std": (2, "the log-variance for a log standard deviation", "halve it"),
+    "std_as_variance": (1 / 2, "the standard deviation for the variance", "square it"),
+}
 
 
 @scales("kl_z", fix="sum over latent dimensions")
@@ -55,32 +59,14 @@ def kl_mean_not_squared(mean: Array, log_var: Array) -> Array:
     return ref.analytic_kl(0 * mean, log_var) + np.sum(mean, axis=-1) / 2
 
 
-def misreads_scale(fix: str) -> Function:
-    """Enter a wrong reading of the log-variance, for the analytic and the sampled KL alike."""
-
-    def decorator(misread: Function) -> None:
-        def analytic(mean: Array, log_var: Array) -> Array:
-            return ref.analytic_kl(mean, misread(log_var))
-
-        def sampled(z: Array, mean: Array, log_var: Array) -> Array:
-            return ref.sampled_kl(z, mean, misread(log_var))
-
-        entry.enter_function(misread, replaced=ref.analytic_kl, replacement=analytic, fix=fix)
-        entry.enter_function(misread, replaced=ref.sampled_kl, replacement=sampled, fix=fix)
-
-    return decorator
+def misreading(kl: Function, power: float) -> dict[str, Any]:
+    """Replaces a KL, whose last argument is the log-variance, by that of variance^power."""
+    return {"replaced": kl, "replacement": lambda *args: kl(*args[:-1], power * args[-1])}
 
 
-@misreads_scale(fix="halve it")
-def kl_variance_as_std(log_var: Array) -> Array:
-    """the KL takes the log-variance for a log standard deviation."""
-    return 2 * log_var
-
-
-@misreads_scale(fix="square it")
-def kl_std_as_variance(log_var: Array) -> Array:
-    """the KL takes the standard deviation for the variance."""
-    return log_var / 2
+for kl in ref.analytic_kl, ref.sampled_kl:
+    for name, (power, words, fix) in MISREADINGS.items():
+        enter(f"kl_{name}", f"the KL takes {words}", fix, __name__, **misreading(kl, power))
 
 
 @pads(ref.analytic_kl, fix="it is otherwise right; use the log-variance")
@@ -90,27 +76,15 @@ def variance_epsilon(mean: Array, log_var: Array, *, epsilon: float) -> Array:
     return ref.analytic_kl(mean, log_var) - np.sum(padding, axis=-1) / 2
 
 
-UNBIASED: dict[str, Any] = {
-    "name": "kl_path_derivative",
-    "symptom": "the sampled KL holds q's mean or scale still inside log q",
-    "kind": CONVENTION,
-    "fix": "none: it is unbiased (Roeder et al., 2017)",
-}
-
-
-@replaces(ref.sampled_kl, **UNBIASED)
-def kl_path_derivative(z: Array, mean: Array, log_var: Array) -> Array:
-    return ref.sampled_kl(z, getval(mean), getval(log_var))
-
-
-@replaces(ref.sampled_kl, **UNBIASED)
-def kl_path_derivative_of_mean(z: Array, mean: Array, log_var: Array) -> Array:
-    return ref.sampled_kl(z, getval(mean), log_var)
-
-
-@replaces(ref.sampled_kl, **UNBIASED)
-def kl_path_derivative_of_scale(z: Array, mean: Array, log_var: Array) -> Array:
-    return ref.sampled_kl(z, mean, getval(log_var))
+for path_derivative in [
+    lambda z, mean, log_var: ref.sampled_kl(z, getval(mean), getval(log_var)),
+    lambda z, mean, log_var: ref.sampled_kl(z, getval(mean), log_var),
+    lambda z, mean, log_var: ref.sampled_kl(z, mean, getval(log_var)),
+]:
+    symptom = "the sampled KL holds q's mean or scale still inside log q"
+    fix = "none: it is unbiased (Roeder et al., 2017)"
+    formula: Any = {"replaced": ref.sampled_kl, "replacement": path_derivative}
+    enter("kl_path_derivative", symptom, fix, __name__, kind=CONVENTION, **formula)
 
 
 @replaces(ref.labeled_elbo, kind=CONVENTION, fix="both are right; use the case for your form")

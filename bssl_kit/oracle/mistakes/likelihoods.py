@@ -1,14 +1,19 @@
 """The reconstruction, log p(x|z)."""
 
+from functools import partial
 from typing import Any
 
 import autograd.numpy as np
 
 import bssl_ref as ref
-from bssl_kit.oracle.mistakes.entry import Sizes, pads, replaces, scales, shifts
+from bssl_kit.oracle.mistakes.entry import Sizes, enter, pads, replaces, scales, shifts
 from bssl_ref import Array, Settings, Terms
 
-OF_SQUARES = {"likelihood": "gaussian", "fix": "divide the squares by twice the variance"}
+WRONG_VARIANCES = {  # the power that the mistake raises the variance to, and the symptom
+    "decoder_variance_as_std": (2, "p(x|z) takes its variance for a standard deviation"),
+    "decoder_std_as_variance": (1 / 2, "p(x|z) takes its standard deviation for a variance"),
+    "decoder_variance_unused": (0, "log_p_x is a squared error with unit variance"),
+}
 PADDED: dict[str, Any] = {
     "name": "probability_epsilon",
     "symptom": "probabilities are padded or clamped, by 1e-12 to 1e-5, before a log",
@@ -38,58 +43,25 @@ def log_2_pi_dropped(sizes: Sizes) -> float:
     return -sizes.features / 2 * np.log(2 * np.pi)
 
 
-@replaces(ref.log_likelihood, likelihood="gaussian", fix="pass exp(log_var / 2)")
-def decoder_variance_as_std(outputs: Terms, x: Array, settings: Settings) -> Array:
-    """p(x|z) is given its variance as a standard deviation."""
-    return ref.gaussian_log_density(x, outputs["p_x_mean"], 2 * outputs["p_x_log_var"])
+def enter_wrong_variance(name: str, power: float, symptom: str) -> None:
+    """It may be in the whole density, in the squares alone, or in a fixed factor on them."""
+
+    def in_the_density(outputs: Terms, x: Array, settings: Settings) -> Array:
+        return ref.gaussian_log_density(x, outputs["p_x_mean"], power * outputs["p_x_log_var"])
+
+    def in_the_squares(outputs: Terms, x: Array, settings: Settings) -> Array:
+        normaliser = (power - 1) * np.sum(outputs["p_x_log_var"], axis=-1) / 2
+        return in_the_density(outputs, x, settings) + normaliser
+
+    fix = "divide the squares by twice the variance, and pass Normal its square root"
+    add = partial(enter, name, symptom, fix, __name__, likelihood="gaussian")
+    add(replaced=ref.log_likelihood, replacement=in_the_density)
+    add(replaced=ref.log_likelihood, replacement=in_the_squares)
+    add(terms=("log_p_x",), factor=lambda sizes: sizes.variance ** (1 - power))
 
 
-@replaces(ref.log_likelihood, likelihood="gaussian", fix="divide the squares by exp(log_var)")
-def decoder_std_as_variance(outputs: Terms, x: Array, settings: Settings) -> Array:
-    """p(x|z) is given its standard deviation as a variance."""
-    return ref.gaussian_log_density(x, outputs["p_x_mean"], outputs["p_x_log_var"] / 2)
-
-
-def with_squares_over(log_divisor: Array, outputs: Terms, x: Array) -> Array:
-    """The Gaussian with its normaliser right, and its squares divided by another variance."""
-    mismatch = np.sum(log_divisor - outputs["p_x_log_var"], axis=-1) / 2
-    return ref.gaussian_log_density(x, outputs["p_x_mean"], log_divisor) + mismatch
-
-
-@replaces(ref.log_likelihood, name="decoder_variance_as_std", **OF_SQUARES)
-def squares_over_squared_variance(outputs: Terms, x: Array, settings: Settings) -> Array:
-    """log_p_x divides the squares by the variance squared."""
-    return with_squares_over(2 * outputs["p_x_log_var"], outputs, x)
-
-
-@replaces(ref.log_likelihood, name="decoder_std_as_variance", **OF_SQUARES)
-def squares_over_std(outputs: Terms, x: Array, settings: Settings) -> Array:
-    """log_p_x divides the squares by the standard deviation."""
-    return with_squares_over(outputs["p_x_log_var"] / 2, outputs, x)
-
-
-@replaces(ref.log_likelihood, likelihood="gaussian", fix="use the decoder's variance")
-def decoder_variance_unused(outputs: Terms, x: Array, settings: Settings) -> Array:
-    """log_p_x is a squared error with unit variance."""
-    return ref.gaussian_log_density(x, outputs["p_x_mean"], 0 * outputs["p_x_log_var"])
-
-
-@scales("log_p_x", name="decoder_variance_as_std", **OF_SQUARES)
-def fixed_variance_squared(sizes: Sizes) -> float:
-    """the squared error is divided by the fixed variance squared."""
-    return 1 / sizes.variance
-
-
-@scales("log_p_x", name="decoder_std_as_variance", **OF_SQUARES)
-def fixed_std_as_variance(sizes: Sizes) -> float:
-    """the squared error is divided by the fixed standard deviation."""
-    return np.sqrt(sizes.variance)
-
-
-@scales("log_p_x", name="decoder_variance_unused", **OF_SQUARES)
-def fixed_variance_unused(sizes: Sizes) -> float:
-    """the squared error is not divided by the fixed variance."""
-    return sizes.variance
+for name, (power, symptom) in WRONG_VARIANCES.items():
+    enter_wrong_variance(name, power, symptom)
 
 
 @replaces(ref.log_likelihood, likelihood="bernoulli", fix="pass the logits")

@@ -177,31 +177,26 @@ def check_given(own: Arrays, case: Arrays, n_classes: int) -> None:
         own["data/y_labeled"] = y.astype(int)
 
 
-def svgd_case(particles: Array, bandwidth: str | float) -> Arrays:
-    inputs = {
-        "format": archive.FORMAT,
-        "model": "svgd",
-        "setting/bandwidth": bandwidth,
-        "setting/learning_rate": 0.1,
-        "data/particles": particles,
-        "data/scores": (1 - particles) * [0.5, 1, 4],  # those of a Gaussian
-    }
-    case = as_arrays(inputs)
+def evaluated(model: str, inputs: Mapping[str, Any]) -> Arrays:
+    case = as_arrays({"format": archive.FORMAT, "model": model, **inputs})
     return case | evaluate.evaluate(case)
+
+
+def svgd_case(particles: Array, bandwidth: str | float) -> Arrays:
+    settings = {"setting/bandwidth": bandwidth, "setting/learning_rate": 0.1}
+    scores = (1 - particles) * [0.5, 1, 4]  # those of a Gaussian
+    return evaluated("svgd", settings | {"data/particles": particles, "data/scores": scores})
 
 
 def mixture_case(rng: Any, spread: float) -> Arrays:
     factors = rng.standard_normal((4, 3, 3))
     inputs = {
-        "format": archive.FORMAT,
-        "model": "mixture",
         "param/weights": [0.1, 0.2, 0.3, 0.4],
         "param/means": rng.standard_normal((4, 3)),
         "param/covariances": factors @ factors.swapaxes(1, 2) + 0.2 * np.eye(3),
         "data/points": spread * rng.standard_normal((7, 3)),
     }
-    case = as_arrays(inputs)
-    return case | evaluate.evaluate(case)
+    return evaluated("mixture", inputs)
 
 
 @np.errstate(under="ignore")

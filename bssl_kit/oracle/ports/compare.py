@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, takewhile
+from functools import partial
+from itertools import chain, product, takewhile
 
 import numpy as np
 
@@ -26,6 +27,7 @@ EPSILONS_OF_LARGEST_GRADIENT = 4
 BLIND_SHARE, BLIND_TOLERANCES = 0.001, 30
 WRONG_VALUE_ROUNDING = 1e-5  # a wrong value, and so its rounding, can dwarf the right one
 SCALED = ("value/objective", "grad/")  # the keys that an overall factor multiplies
+KEYS_TRIED_WITH_MISTAKES = 2  # the objective and one gradient, since each costs many runs
 LEFT_OVER = 0.1  # a cause must explain all but this share of the difference
 
 
@@ -60,15 +62,12 @@ def rounding(precision: str, seed: int) -> Patch:
     """Swaps that move the main intermediate values by about one rounding error."""
     rng, epsilon = np.random.default_rng(seed), np.finfo(precision).eps
 
-    def blurred(function: Function) -> Function:
-        def blurred_function(*args: Array) -> Array:
-            exact = function(*args)
-            return exact * (1 + epsilon * rng.standard_normal(exact.shape))
-
-        return blurred_function
+    def blurred(function: Function, *args: Array) -> Array:
+        exact = function(*args)
+        return exact * (1 + epsilon * rng.standard_normal(exact.shape))
 
     functions: list[Function] = [ref.dense, ref.reparameterize, stein.attraction, stein.repulsion]
-    return {function: blurred(function) for function in functions}
+    return {function: partial(blurred, function) for function in functions}
 
 
 def tolerances(comparison: Comparison, precision: str) -> tuple[Arrays, Arrays]:
@@ -169,10 +168,8 @@ def explain(report: Report, comparison: Comparison, wrong: list[str]) -> set[str
     fail(report, first, f"differs. It is {meaning(first)}.")
     report.lines.append("  " + worst_entry(*arrays))
 
-    earlier = takewhile(lambda key: key != first, comparison.wrong())  # those are reported
-    got = dict(comparison.got)
-    for key in earlier:
-        del got[key]
+    reported = set(takewhile(lambda key: key != first, comparison.wrong()))
+    got = {key: a for key, a in comparison.got.items() if key not in reported}
     slack = dict(comparison.allowed)
     for key, a in got.items():
         if a.shape == slack[key].shape:
@@ -212,35 +209,25 @@ def usual_factors(case: Arrays) -> dict[float, str]:
     return dict.fromkeys(others, "objective_rescaled") | per_row | {1: ""}
 
 
-def possible_factors(comparison: Comparison) -> Iterator[float]:
-    """Overall factors under which a result is right, or is what a known mistake would give."""
-    first = comparison.wrong()[0]
-    keys = [key for key in comparison.wrong() if key.startswith(SCALED)]
-    keys = [key for key in keys if comparison.got[key].shape == comparison.expected[key].shape]
-    suspects = [patch for _, patch in planted(comparison.case)]
-    if not first.startswith(SCALED):
-        suspects = [patch for patch in suspects if comparison.is_explained(patch, first)]
-    references = chain(
-        ((key, comparison.expected[key]) for key in keys),
-        ((key, comparison.run(patch, [key])[key]) for key in keys[:2] for patch in suspects),
-    )
-    for key, reference in references:
-        got = comparison.got[key]
+def possible_factors(comparison: Comparison, keys: list[str]) -> Iterator[float]:
+    """Overall factors under which one of the keys is right, or is what a known mistake gives."""
+    references = [(key, comparison.expected[key]) for key in keys]
+    suspects = product(keys[:KEYS_TRIED_WITH_MISTAKES], planted(comparison.case))
+    mistaken = ((key, comparison.run(patch, [key])[key]) for key, (_, patch) in suspects)
+    for key, reference in chain(references, mistaken):
+        got, gap = comparison.got[key], abs(reference - comparison.expected[key])
         ratio = np.vdot(got, reference) / np.vdot(reference, reference)
         factors = [np.sign(ratio) * size for size in usual_factors(comparison.case)]
         factors += [ratio] if got.size > 1 else []  # any one number is a multiple of another
-        allowed = comparison.allowed[key] + WRONG_VALUE_ROUNDING * abs(
-            reference - comparison.expected[key]
-        )
+        allowed = comparison.allowed[key] + WRONG_VALUE_ROUNDING * gap
         yield from [factor for factor in factors if agrees(got / factor, reference, allowed)][:1]
 
 
 def with_factor_named(comparison: Comparison, factor: float, rest: Report) -> Report:
     """`rest` is the report on the results once the factor is divided out."""
-    report, wrong = Report(first_difference=comparison.wrong()[0]), comparison.wrong()
+    report = Report(first_difference=comparison.wrong()[0])
     size = f"{factor:.6g}" if abs(factor) >= 1 else f"{np.sign(factor):g}/{1 / abs(factor):.6g}"
-    key = next(key for key in wrong if key.startswith(SCALED))
-    fail(report, key, f"has an overall factor of {size}, which is harmless to training.")
+    fail(report, "value/objective", f"it, or its gradient, has an overall factor of {size}.")
     name = usual_factors(comparison.case).get(abs(factor), "objective_rescaled")
     for cause in filter(None, ["objective_negated" if factor < 0 else "", name]):
         blame(report, cause)
@@ -253,15 +240,16 @@ def with_factor_named(comparison: Comparison, factor: float, rest: Report) -> Re
 
 def explain_with_any_factor(comparison: Comparison) -> Report:
     """A usual factor is named if it leaves less unexplained, and another if it leaves nothing."""
-    (report, left), tried = explain_all(comparison), [1.0]
-    for factor in possible_factors(comparison) if left else []:
+    (report, left), tried, got = explain_all(comparison), [1.0], comparison.got
+    keys = [key for key in comparison.wrong() if key.startswith(SCALED)]
+    if not left or any(got[key].shape != comparison.expected[key].shape for key in keys):
+        return report
+    for factor in possible_factors(comparison, keys):
         if np.isclose(tried, factor, atol=0).any():
             continue
         tried.append(factor)
-        got = {
-            key: a / factor if key.startswith(SCALED) else a for key, a in comparison.got.items()
-        }
-        rest, left_now = explain_all(replace(comparison, got=got))
+        converted = {key: a / factor for key, a in got.items() if key.startswith(SCALED)}
+        rest, left_now = explain_all(replace(comparison, got=got | converted))
         if not left_now:
             return with_factor_named(comparison, factor, rest)
         if len(left_now) < len(left) and abs(factor) in usual_factors(comparison.case):
@@ -276,14 +264,11 @@ def compare(case: Arrays, got: Arrays, expected: Arrays, precision: str) -> Repo
     report, wrong = explain_with_any_factor(comparison), comparison.wrong()
     n_blind = sum(blind[key].sum() for key in got)
     n_entries = sum(blind[key].size for key in got)
-    report.lines.append(
-        f"Compared {len(got)} arrays ({n_entries} entries) in {precision}; {len(wrong)} differ."
-    )
+    compared = f"Compared {len(got)} arrays ({n_entries} entries) in {precision}"
+    report.lines.append(f"{compared}; {len(wrong)} differ.")
     if n_blind:
-        where = some([key for key in got if blind[key].any()])
-        report.lines.append(
-            f"Not checkable in {precision}, as rounding swamps them: {n_blind} entries of {where}."
-        )
+        where = f"{n_blind} entries of {some([key for key in got if blind[key].any()])}"
+        report.lines.append(f"Not checkable in {precision}, as rounding swamps them: {where}.")
     if n_blind == n_entries:
-        doubt(report, "Nothing supplied can be resolved. Use float64, or supply other values.")
+        doubt(report, f"Nothing that was supplied can be resolved in {precision}.")
     return report

@@ -8,11 +8,11 @@ Watch one call:
   operations.py, tagging.py  tag each entry with its row, class and draw; inputs.py starts them
 Read it:
   locating.py                the parts of the model; scope.py refuses what is not one of ours
-  wiring.py, links.py        establish each link; rows.py and classifier.py sort the rows
+  wiring.py, links.py        establish each link; rows.py sorts the rows
   views.py                   outputs and gradients as the reference holds them, with the means and
                              scales of gaussians.py and weights.py
 Judge it:
-  verdict.py                 on one call, with noise.py, explaining.py and any_bound.py
+  verdict.py                 on one call, with noise.py, accounting.py, explaining.py, any_bound.py
   judge.py, measuring.py     at a second point, and against a finite difference
 """
 

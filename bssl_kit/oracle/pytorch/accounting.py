@@ -15,6 +15,7 @@ from bssl_kit.oracle.pytorch.marks import Source, differentiate
 from bssl_kit.oracle.pytorch.operations import OperationMode, tensors_in
 from bssl_kit.oracle.pytorch.views import Networks
 from bssl_kit.oracle.report import Report, doubt, fail, some
+from bssl_ref import Array
 
 SAME_RATE = 1e-4
 UNREAD = (
@@ -86,7 +87,11 @@ def entries_read(tensors: list[Tensor], sources: Collection[Source]) -> dict[Sou
     return {source: gradient.isnan() for source, gradient in gradients.items()}
 
 
-def unread_numbers(networks: Networks) -> list[str]:
+def outputs_of(layer: Source) -> str:
+    return f"the outputs of the layer with {some(sorted(s.name for s in layer.parameters))}"
+
+
+def unread_numbers(networks: Networks) -> dict[str, Array]:
     """Each entry of a parameter, and each unit of a layer, must be read by a layer or by a term."""
     watched, watcher = networks.parts.watched, networks.parts.watcher
     extra = torch.as_tensor(watched.extra)
@@ -95,7 +100,7 @@ def unread_numbers(networks: Networks) -> list[str]:
     by_layers = entries_read([extra, *operands], watcher.sources)
     by_terms = entries_read([watched.value], networks.used)
 
-    is_read: dict[str, Any] = {name: False for p, name in watcher.names.items() if p.requires_grad}
+    is_read: Any = {name: np.False_ for p, name in watcher.names.items() if p.requires_grad}
     for source in watcher.sources:
         entries = torch.zeros_like(source.leaf, dtype=torch.bool)
         entries = entries | by_layers.get(source, False) | by_terms.get(source, False)
@@ -104,21 +109,22 @@ def unread_numbers(networks: Networks) -> list[str]:
         elif source in watched.layers and any(s.is_trained for s in source.parameters):
             axis = 1 if "conv" in source.name or source.name in CHANNEL_NORMS else -1
             entries = torch.atleast_2d(entries).movedim(axis, 0).flatten(1).any(dim=1)
-            owners = some(sorted(s.name for s in source.parameters))
-            name = f"the {len(entries)} outputs of the layer with {owners}"
+            name = outputs_of(source)
         else:
             continue
         is_read[name] = entries.flatten().cpu().numpy() | is_read.get(name, False)
-    return [
-        f"{np.sum(~entries)} of {name}" if np.any(entries) else name
-        for name, entries in sorted(is_read.items())
-        if not np.all(entries)
-    ]
+    return {name: ~entries for name, entries in sorted(is_read.items()) if not np.all(entries)}
 
 
 def account_for_every_number(report: Report, networks: Networks, knows_variance: bool) -> None:
-    unread = unread_numbers(networks)
-    if unread and not knows_variance and networks.parts.computes_an_unused_scale():
+    unread, parts = unread_numbers(networks), networks.parts
+    size = parts.reconstructions[0].target.numel()
+    heads = [s for s in parts.watcher.sources if s.is_after_z and s.leaf.numel() == size]
+    scales = [s.name for layer in heads for s in layer.parameters]
+    scales += [s.name for one in parts.watcher.reconstructions for s in one.companions]
+    scales += [outputs_of(layer) for layer in parts.decoders if layer.leaf.numel() == 2 * size]
+    if not knows_variance and unread.keys() & scales:
         fail(report, KEY, "never reads the decoder's own scale.", "decoder_variance_unused")
     if unread and report.verdict != "fail":
-        doubt(report, f"No term of the bound reads {some(unread)}. {UNREAD}")
+        listed = [name if np.all(a) else f"{a.sum()} of {name}" for name, a in unread.items()]
+        doubt(report, f"No term of the bound reads {some(listed)}. {UNREAD}")

@@ -77,8 +77,8 @@ def draws_towards_x(draft: DraftReport, networks: Networks, observed: list[Array
 
 
 def is_a_kl_from_some_prior(draft: DraftReport, networks: Networks, observed: list[Array]) -> bool:
-    """A sampled prior acts through z alone, and leaves log q or the entropy. A closed form is that
-    of a Gaussian prior, with some mean and scale."""
+    """Take away the gradient that flows through z, which includes that of any sampled prior.
+    The rest must come from log q, from the entropy, or from a Gaussian prior's closed form."""
     if networks.kl_draws or any(is_handmade(g.draw) for g in networks.wiring.gaussians):
         return True
     sources, value = networks.sources["q_z"], networks.parts.watched.value
@@ -140,11 +140,11 @@ CONDITIONS = {
 
 
 def broken_condition(draft: DraftReport, networks: Networks) -> str | None:
-    """None also where the loss has means of its own that the conditions do not allow for."""
+    """None also if the loss uses erf or an array of constants, which may be another model's."""
     network = draft.fit.network
     sources = networks.sources[network]
-    has_own_means = any(s.meets_erf or (s.meets_an_array and network == "q_z") for s in sources)
-    if network not in CONDITIONS or has_own_means:
+    is_beyond_us = any(s.meets_erf or (s.meets_an_array and network == "q_z") for s in sources)
+    if network not in CONDITIONS or is_beyond_us:
         return None
     holds, text = CONDITIONS[network]
     sign = draft.record.declared.loss_sign

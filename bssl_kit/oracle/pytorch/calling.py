@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -112,18 +112,6 @@ def move(module: nn.Module) -> None:
         entries *= 1 - MOVE * noise
 
 
-def uncompiled() -> AbstractContextManager:
-    """Keeps PyTorch's compiler, if it is loaded, from tracing the watcher itself."""
-    can_stop = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
-    return torch.compiler.set_stance("force_eager") if can_stop else nullcontext()
-
-
-def has_cancelled(left: Tensor, subtracted: Tensor) -> bool:
-    """Whether all that is left of a gradient, once another is subtracted, is rounding error."""
-    rounding = CANCELLING_EPSILONS * torch.finfo(left.dtype).eps * subtracted.abs().max()
-    return bool(left.abs().max() <= rounding)
-
-
 def gradient_at(tensor: Tensor, value: Tensor) -> Tensor:
     return torch.autograd.grad(value, tensor, retain_graph=True, materialize_grads=True)[0]
 
@@ -145,7 +133,8 @@ class Watched:
             raise CannotFollow("we saw no layer, such as a linear map, run during the call")
         gradients = differentiate(self.value, sources)
         for source, subtracted in differentiate(self.extra, sources).items():
-            if has_cancelled(gradients[source], subtracted):
+            rounding = CANCELLING_EPSILONS * torch.finfo(subtracted.dtype).eps
+            if gradients[source].abs().max() <= rounding * subtracted.abs().max():
                 gradients[source] = torch.zeros_like(subtracted)
         # A decoder is kept even with no gradient: q(y|x) may be 0 for its class.
         return {source: g for source, g in gradients.items() if g.any() or source.is_after_z}
@@ -155,11 +144,6 @@ class Watched:
         """Those that the loss depends on, in order."""
         before = {layer for source in self.gradients for layer in source.network}
         return [source for source in self.watcher.sources if source in before]
-
-    @cached_property
-    def read_by_layers(self) -> set[Source]:
-        """Every layer and parameter that one of those layers reads."""
-        return {source for layer in self.layers if layer.inputs for source in layer.inputs.sources}
 
     @property
     def has_a_source_without_gradient(self) -> bool:
@@ -172,12 +156,14 @@ class Watched:
 
 
 class RaisedInTheLoss(Exception):
-    """Its cause was raised while we ran the loss, by that or by us."""
+    """Wraps an error that was raised while the loss ran, whether in its code or in ours."""
 
 
 def run_under(mode: TorchFunctionMode, function: Callable[[], Any]) -> Any:
+    # PyTorch's compiler, if it is loaded, must not trace the mode itself.
+    can_stop = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
     try:
-        with uncompiled(), mode:
+        with torch.compiler.set_stance("force_eager") if can_stop else nullcontext(), mode:
             return function()
     except CannotFollow:
         raise

@@ -1,17 +1,19 @@
 """Causes that watching shows, and that the formula alone cannot name."""
 
 import numpy as np
-import torch
 
+import bssl_ref as ref
 from bssl_kit.oracle.formula.values import DraftReport
 from bssl_kit.oracle.pytorch import KEY, MISREAD, CannotFollow, Mistaken
 from bssl_kit.oracle.pytorch.any_bound import broken_condition
 from bssl_kit.oracle.pytorch.calling import Watched, gradient_at
-from bssl_kit.oracle.pytorch.classifier import misread_label
 from bssl_kit.oracle.pytorch.links import ALTERED_Z, ORDER
 from bssl_kit.oracle.pytorch.scope import reach
 from bssl_kit.oracle.pytorch.views import Networks
 from bssl_kit.oracle.report import Report, fail
+from bssl_ref import Array
+
+PARALLEL = 1e-4  # the most that the cosine of two parallel vectors falls short of 1
 
 
 def blame_clash(report: Report, watched: Watched) -> bool:
@@ -31,6 +33,18 @@ def blame_clash(report: Report, watched: Watched) -> bool:
     return False
 
 
+def misread_label(logits: Array, gradients: Array, classes: Array) -> tuple[int, int] | None:
+    """A row whose gradient is a cross-entropy's with another class than its own, and that class."""
+    probs, scored = ref.softmax(logits), gradients.argmin(axis=1)
+    errors = probs - np.eye(probs.shape[1])[scored]
+    lengths = np.linalg.norm(errors, axis=1) * np.linalg.norm(gradients, axis=1)
+    is_cross_entropy = np.sum(errors * gradients, axis=1) >= (1 - PARALLEL) * lengths
+    wrong = np.flatnonzero(is_cross_entropy & (scored != classes) & (lengths > 0))
+    if np.median(is_cross_entropy) < 1 or not len(wrong):
+        return None
+    return int(wrong[0]), int(scored[wrong[0]])
+
+
 def blame_labels(report: Report, networks: Networks, network: str) -> None:
     """A cross-entropy's gradient shows the class that each row is scored against."""
     wiring, y = networks.wiring, networks.parts.data.y
@@ -43,8 +57,8 @@ def blame_labels(report: Report, networks: Networks, network: str) -> None:
     logits, gradients = wiring.logits_and_gradients(layers)
     for rows, at in by_batch.items():
         due = y if rows == "labeled" and y is not None else np.arange(wiring.n_classes)[:, None]
-        classes, index = np.broadcast_to(due, at.shape).ravel(), torch.tensor(at.ravel())
-        if len(index.unique()) < len(index):  # one output serves several classes
+        classes, index = np.broadcast_to(due, at.shape).ravel(), at.ravel()
+        if len(np.unique(index)) < len(index):  # one output serves several classes
             continue
         if found := misread_label(logits[index], gradients[index], classes):
             position, scored = found

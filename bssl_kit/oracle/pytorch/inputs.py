@@ -52,9 +52,8 @@ def of_classes(tensor: Tensor) -> Tags:
     """
     values = as_numpy(tensor)
     is_planes = values.ndim == IMAGE_AXES and np.all(values == values[..., :1, :1])
-    vectors, spread = (
-        (values[..., 0, 0], (..., None, None, None)) if is_planes else (values, (..., None))
-    )
+    vectors = values[..., 0, 0] if is_planes else values
+    spread = (..., None, None, None) if is_planes else (..., None)
     width, low, high = vectors.shape[-1], vectors.min(), vectors.max()
     if width == 1 and low >= 0 and np.all(vectors % 1 == 0):
         return tagged(ClassOf(1), vectors[..., 0][spread])
@@ -108,12 +107,6 @@ def of_untagged_columns(tensor: Tensor, tags: Tags) -> Tags:
     return of_classes(tensor.detach()[..., ~is_tagged]) or tagged(tagging.UNKNOWN_INPUT)
 
 
-def of_input(tensor: Tensor, data: Data) -> Tags:
-    """For a constant that a network reads, and that was not computed from x during the call."""
-    found = of_classes(tensor) or of_x_and_classes(tensor, data) or of_altered_x(tensor, data)
-    return found or tagged(tagging.UNKNOWN_INPUT)
-
-
 class Inputs:
     """Starts the tags, on the operands of each call."""
 
@@ -165,7 +158,8 @@ class Inputs:
         if marks.sources or tags:
             return {}
         if is_mapped or call.name in JOINS:
-            found = of_input(tensor, self.data)
+            found = of_classes(tensor) or of_x_and_classes(tensor, self.data)
+            found = found or of_altered_x(tensor, self.data) or tagged(tagging.UNKNOWN_INPUT)
             is_read = is_mapped or not all(self.is_constant(*pair) for pair in call.pairs())
             return found if is_read or (ROW, HIGH) in found else {}
         is_gate = call.name in SUMS | PRODUCTS and now.has_layer and not marks.noise

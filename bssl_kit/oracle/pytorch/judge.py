@@ -80,8 +80,7 @@ class Check:
             fail(call.report, KEY, text, cause, gap)
 
     def at_a_second_point(self, first: CallReport) -> CallReport:
-        """A pass stands if the same weights are read again. Where that call cannot show
-        something, the first has shown it."""
+        """Move the parameters. The first report stands if the same formula is read there."""
         with calling.left_as_it_was(self.module):
             calling.move(self.module)
             second = judge_watched(self.watch(), self.given)
@@ -103,7 +102,8 @@ class Check:
         with calling.left_as_it_was(self.module):
             if call.report.verdict != "pass" and calling.break_ties(self.module):
                 untied = self.as_given()
-                if untied.finding != call.finding and untied.is_finite:
+                findings = {(c.report.verdict, *c.report.causes) for c in (call, untied)}
+                if len(findings) > 1 and untied.is_finite:
                     call = untied
                     call.report.lines.append(TIES_BROKEN)
             if call.needs_measuring:

@@ -72,7 +72,8 @@ class Links:
         low, high = found = rows.span(kind)
         if not self.has_classes:  # these are a VAE's covariates, or positions
             return np.where(found.is_mixed | (high >= k), NONE, high)
-        if kind == ClassOf(1) and (found.is_mixed.any() or high.max() >= k or self.has_one_hots):
+        has_one_hots = self.watcher.inputs.class_widths & {k, k + 1}
+        if kind == ClassOf(1) and (found.is_mixed.any() or high.max() >= k or has_one_hots):
             return np.full(rows.count, NONE)  # a column of some other numbers
         if (at := first(found.is_mixed)) is not None:
             detail = f"In {rows.name}, one row reads both class {low[at]} and class {high[at]}."
@@ -81,19 +82,11 @@ class Links:
             raise CannotFollow(f"{rows.name} reads what may be y, but is no one-hot or embedding")
         return np.minimum(high, k)
 
-    @property
-    def has_one_hots(self) -> bool:
-        return bool(self.watcher.inputs.class_widths & {self.n_classes, self.n_classes + 1})
-
     # ---- z ----
 
     def check_means_and_scales(self) -> None:
+        hint = f"The encoder mixes them, or the mean and the scale come from one each. {ORDER}"
         for draw in self.draws:
-            for source in draw.marks.sources:
-                of_source = tagging.span(self.watcher.tags.read(source.leaf), ROW)
-                if source.inputs and of_source.is_mixed.any():
-                    self.ids(self.rows_of("the encoder's output", source.line, source.leaf, 1))
-            hint = f"Its mean comes from one, and its scale from the other. {ORDER}"
             self.ids(self.rows_of("z", draw.line, draw.z, 1), hint)
 
     def draw_of(self, entries: Array) -> Array:
@@ -101,7 +94,7 @@ class Links:
         return np.searchsorted(starts, entries, side="right") - 1
 
     def z_width(self, decoded: Rows) -> int:
-        """Z: the size of the fewest last axes of z that hold all that one row reads."""
+        """Z, found as the smallest block of z's last axes that holds all that one row decodes."""
         low, high = decoded.span(DRAW)
         draw = self.draws[self.draw_of(low[:1])[0]]
         is_its = self.draw_of(low) == self.draws.index(draw)

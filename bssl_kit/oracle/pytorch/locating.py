@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from bssl_kit.oracle.pytorch import CannotFollow, classifier, rows
+from bssl_kit.oracle.pytorch import CannotFollow, rows
 from bssl_kit.oracle.pytorch.calling import Watched
 from bssl_kit.oracle.pytorch.marks import Reconstruction, Source
 from bssl_kit.oracle.pytorch.tagging import HIGH, LOST, ROW, UNKNOWN_INPUT
@@ -35,7 +35,7 @@ class ModelParts:
         self.has_classes = bool(self.classifiers) or "labeled" in self.data.x
 
     def is_a_head_of_q_z(self, layer: Source) -> bool:
-        """A twin of the one head that z is drawn from, which the draw should have read too."""
+        """True if z is drawn from one layer alone, and this layer has the same shape."""
         lone_heads = [s for d in self.draws for s in d.marks.sources if d.marks.sources == {s}]
         return not layer.has_softmax and any(s.leaf.shape == layer.leaf.shape for s in lone_heads)
 
@@ -72,25 +72,12 @@ class ModelParts:
         is_of_x = {(kind, HIGH) for kind in (ROW, LOST, UNKNOWN_INPUT)}
         for layer in layers:
             if layer.leaf.shape[-1] != k or not is_of_x & self.watcher.tags.read(layer.leaf).keys():
-                raise CannotFollow(classifier.NOT_Q_Y)
+                raise CannotFollow(rows.NOT_Q_Y)
         if k == 1:
             raise CannotFollow("a classifier's layer has one output, as with one sigmoid")
         is_k_read = k in self.watcher.inputs.class_widths or self.data.y is not None
         if not layers[0].has_softmax and (fewest > k or not is_k_read):
-            raise CannotFollow(classifier.NOT_Q_Y)
+            raise CannotFollow(rows.NOT_Q_Y)
         if fewest > k:
             raise CannotFollow(f"we found {k} logits, so we expect labels from 0 to {k - 1}")
         return k
-
-    def computes_an_unused_scale(self) -> bool:
-        """True if a decoder has a second output or a learned scale, which the loss never reads."""
-        size, read = self.reconstructions[0].target.numel(), self.watched.read_by_layers
-        if any(source.leaf.numel() == 2 * size for source in self.decoders):
-            return True
-        scales = {source for one in self.watcher.reconstructions for source in one.companions}
-        if any(source.is_trained for source in scales - self.gradients.keys()):
-            return True
-        return any(
-            layer.is_after_z and layer.leaf.numel() == size and not layer.parameters & read
-            for layer in self.watcher.sources
-        )

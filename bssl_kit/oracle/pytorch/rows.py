@@ -1,25 +1,27 @@
-"""Sort the decoded rows by batch, row and class."""
+"""Sort the rows of the decoder and of q(y|x) by batch, row and class."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import permutations
 
 import numpy as np
+import torch
 from torch import Tensor
 
+import bssl_ref as ref
 from bssl_kit.oracle.pytorch import CannotFollow, Mistaken
-from bssl_kit.oracle.pytorch.data import Data, places_of
+from bssl_kit.oracle.pytorch.data import Data, as_numpy, places_of
 from bssl_kit.oracle.pytorch.links import ORDER, Rows, first
 from bssl_kit.oracle.pytorch.marks import Source
 from bssl_kit.oracle.pytorch.tagging import DRAW, HIGH, NONE, ClassOf, Tags, TagStore
 from bssl_ref import Array
 
-
-class Stretch(NamedTuple):
-    """Decoded rows that follow each other, and are all of one batch."""
-
-    batch: str
-    row: Array
+SAME_LOGIT = 1e-5
+NOT_Q_Y = (
+    "the loss reads a layer that is not part of q(z), the decoder or q(y|x) on the rows given. It"
+    " may be a learned prior, a classifier of other rows, or one that is run twice with dropout"
+)
+Stretch = tuple[str, Array]  # decoded rows that follow each other: their one batch, and its rows
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,9 @@ def tiling(ids: Array, of_batch: Array) -> Array | None:
 
 def one_by_one(data: Data, ids: Array) -> list[Stretch]:
     """For rows in no regular order, as when one tensor mixes both batches."""
-    places = [(rows, i) for rows, x in data.x.items() for i in range(len(x))]
+    places = [(rows, np.array([i])) for rows, x in data.x.items() for i in range(len(x))]
     found = places_of(ids, np.concatenate(list(data.ids.values())))
-    return [Stretch(places[at][0], np.array([places[at][1]])) for at in found]
+    return [places[at] for at in found]
 
 
 def stretches(data: Data, ids: Array, classes: Array, taken: set[str]) -> Iterator[list[Stretch]]:
@@ -81,7 +83,7 @@ def stretches(data: Data, ids: Array, classes: Array, taken: set[str]) -> Iterat
             is_unknown = np.all(classes[part] == NONE) and "labeled" not in taken
             if not (is_unknown or np.all(classes[part] == data.y[row])):
                 return None
-        return Stretch(batch, row)
+        return batch, row
 
     ways = [[(batch, slice(None))] for batch in data.x]
     for one, other in [list(data.x), list(data.x)[::-1]] if len(data.x) == 2 else []:
@@ -98,12 +100,12 @@ def identify(data: Data, ids: list[Array], classes: list[Array], counts: list[Ar
     """The lists have an entry for each call of the decoder."""
     found: list[Stretch] = []
     for its_ids, its_classes in zip(ids, classes, strict=True):
-        ways = list(stretches(data, its_ids, its_classes, {s.batch for s in found}))
+        ways = list(stretches(data, its_ids, its_classes, set(dict(found))))
         ways = ways or [one_by_one(data, its_ids)]
         # Where the two batches are one x, the way that has labeled rows is the telling one.
-        found += max(ways, key=lambda way: any(s.batch == "labeled" for s in way))
-    batch = np.concatenate([np.full(len(s.row), s.batch) for s in found])
-    row = np.concatenate([s.row for s in found])
+        found += max(ways, key=lambda way: "labeled" in dict(way))
+    batch = np.concatenate([np.full(len(rows), name) for name, rows in found])
+    row = np.concatenate([rows for _, rows in found])
     return Decoded(batch, row, np.concatenate(classes), np.concatenate(counts))
 
 
@@ -155,3 +157,60 @@ def under_each_class(decoded: Decoded, data: Data, n_classes: int) -> Array:
         )
     by_class = np.take_along_axis(positions, np.argsort(classes, kind="stable"), axis=1)
     return by_class.reshape(n_rows, n_classes, n_draws).T
+
+
+def stacked(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors])
+
+
+def likeness_to_cross_entropy(logits: Array, gradient: Array, y: Array) -> float:
+    """1 if the gradient is that of a cross-entropy with the labels, and otherwise less."""
+    errors = ref.softmax(logits) - np.eye(logits.shape[-1])[y]
+    product = np.linalg.norm(errors) * np.linalg.norm(gradient)
+    return float(abs(np.vdot(errors, gradient)) / product) if product else 0.0
+
+
+def classified(data: Data, ids: Array) -> list[str]:
+    return [rows for rows in data.x if np.isin(data.ids[rows], ids).all()]
+
+
+def rows_by_batch(data: Data, ids: Array, logits: Array, gradient: Array) -> dict[str, Array]:
+    """For each batch that was classified, which row of the classifier's output each row has.
+
+    The result is empty unless each row of that output is used exactly once.
+    """
+    ways = []
+    for order in permutations(classified(data, ids)):
+        places = places_of(np.concatenate([[], *(data.ids[rows] for rows in order)]), ids)
+        if np.array_equal(np.sort(places), np.arange(len(ids))):
+            by_batch = np.split(places, [len(data.x[order[0]])])
+            ways.append(dict(zip(order, by_batch, strict=False)))
+
+    def merit(way: dict[str, Array]) -> float:
+        """Where a row is in both batches, only the gradient tells its two copies apart."""
+        if "labeled" not in way or data.y is None:
+            return 1 / 2
+        return likeness_to_cross_entropy(logits[way["labeled"]], gradient[way["labeled"]], data.y)
+
+    return max(ways, key=merit, default={})
+
+
+def fold_copies(
+    data: Data, ids: Array, layers: list[Source], gradients: dict[Source, Tensor]
+) -> dict[str, Array]:
+    """Like rows_by_batch, for a row that is classified several times, or once for both batches.
+
+    The gradients of all its copies are moved to the first.
+    """
+    distinct, first, which = np.unique(ids, return_index=True, return_inverse=True)
+    logits = as_numpy(stacked([layer.logits for layer in layers]))
+    batches = classified(data, ids)
+    is_whole = np.isin(distinct, np.concatenate([[], *(data.ids[rows] for rows in batches)])).all()
+    if not (is_whole and np.allclose(logits, logits[first[which]], atol=SAME_LOGIT)):
+        raise CannotFollow(NOT_Q_Y)
+    each = stacked([gradients[layer] for layer in layers])
+    folded = torch.zeros_like(each).index_add(0, torch.tensor(first[which]).to(each.device), each)
+    pieces = folded.flatten().split([layer.leaf.numel() for layer in layers])
+    for layer, piece in zip(layers, pieces, strict=True):
+        gradients[layer] = piece.reshape(layer.leaf.shape)
+    return {rows: first[np.searchsorted(distinct, data.ids[rows])] for rows in batches}

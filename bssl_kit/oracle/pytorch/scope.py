@@ -160,14 +160,12 @@ def reach(tensors: list[Tensor], sources: set[Source]) -> Tensor:
     return torch.cat([gradient.flatten().cpu() != 0 for gradient in gradients])
 
 
-def check_kl_is_unclamped(
-    watched: Watched, gaussians: list[Gaussian], encoders: set[Source]
-) -> None:
+def check_kl_is_unclamped(parts: ModelParts, gaussians: list[Gaussian]) -> None:
     """A clamp on the mean or the scale is the encoder's own. One on both is on the KL."""
     before_z = {kink for gaussian in gaussians for kink in gaussian.draw.marks.kinks}
-    for kink in watched.marks.kinks - before_z:
-        clamped = reach([kink.operand], encoders)
-        of_scale = reach([gaussian.scale for gaussian in gaussians], encoders)
+    for kink in parts.watched.marks.kinks - before_z:
+        clamped = reach([kink.operand], parts.encoders)
+        of_scale = reach([gaussian.scale for gaussian in gaussians], parts.encoders)
         if (clamped & of_scale).any() and (clamped & ~of_scale).any():
             text = "it clamps a term of q(z), or takes its absolute value, as with free bits"
             raise CannotFollow(f"at {kink.line} {text}")

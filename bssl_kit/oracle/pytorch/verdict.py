@@ -38,10 +38,6 @@ class CallReport:
     may_stop_gradients: bool = False  # it may be a model or an estimator that we do not know
 
     @property
-    def finding(self) -> tuple[str, list[str]]:
-        return self.report.verdict, self.report.causes
-
-    @property
     def needs_measuring(self) -> bool:
         """A term that seems left out may only be detached."""
         if self.report.verdict == "fail":

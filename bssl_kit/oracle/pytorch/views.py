@@ -1,21 +1,22 @@
 """Lay the model's outputs and gradients out as the reference holds them."""
 
-from collections.abc import Callable, Iterable
-from functools import cache, partial
+from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import grad
 
 import bssl_ref as ref
 from bssl_kit.oracle.mistakes.draws import IN_WEIGHTS
 from bssl_kit.oracle.mistakes.entry import Mistake
 from bssl_kit.oracle.pytorch import CannotFollow
-from bssl_kit.oracle.pytorch.classifier import stacked
 from bssl_kit.oracle.pytorch.data import as_numpy
 from bssl_kit.oracle.pytorch.gaussians import Gaussian, decoder_scales, gaussian_of, meant_scales
 from bssl_kit.oracle.pytorch.locating import in_order
 from bssl_kit.oracle.pytorch.marks import Source
+from bssl_kit.oracle.pytorch.rows import stacked
 from bssl_kit.oracle.pytorch.weights import bayesian_arrays
 from bssl_kit.oracle.pytorch.wiring import Wiring
 from bssl_kit.oracle.record import WEIGHTS, Batch, Gradient, Slopes, View
@@ -65,31 +66,25 @@ class Networks:
         ordered = in_order(sources, self.parts.watcher.sources)
         self.sources[network] = [source for source in ordered if source.leaf.requires_grad]
 
-    def view(
-        self, network: str, make: Callable[[], Outputs], mistake: Mistake | None = None
-    ) -> View:
+    def view(self, network: str, made: Outputs, mistake: Mistake | None = None) -> View:
         """The gradients at the network's sources, which the outputs were computed from."""
         sources = self.sources[network]
-        leaves, make = [source.leaf for source in sources], cache(make)
+        leaves = [source.leaf for source in sources]
 
         def as_arrays(gradients: Iterable[Tensor | None]) -> list[Array]:
             pairs = zip(gradients, leaves, strict=True)
             return [np.zeros(leaf.shape) if g is None else as_numpy(g) for g, leaf in pairs]
 
         def pull_back(slopes: Slopes) -> list[Array]:
-            outputs = {
-                place: t for place, t in make().items() if place in slopes and t.requires_grad
-            }
-            weights = [torch.as_tensor(slopes[place]).to(t.dtype) for place, t in outputs.items()]
-            tensors = [tensor.cpu() for tensor in outputs.values()]
-            return as_arrays(
-                torch.autograd.grad(tensors, leaves, weights, retain_graph=True, allow_unused=True)
-            )
+            places = [place for place in made if place in slopes and made[place].requires_grad]
+            tensors = [made[place].cpu() for place in places]
+            weights = [torch.as_tensor(slopes[place]).to(made[place].dtype) for place in places]
+            return as_arrays(grad(tensors, leaves, weights, retain_graph=True, allow_unused=True))
 
         @cache
         def outputs() -> dict[str, Terms]:
             arrays: dict[str, Terms] = {}
-            for (rows, name), tensor in make().items():
+            for (rows, name), tensor in made.items():
                 arrays.setdefault(rows, {})[name] = as_numpy(tensor)
             return arrays
 
@@ -110,19 +105,14 @@ class Networks:
         self.take_gradients_at("q_z", self.parts.encoders)
         shared = self.of_draws("z", [g.z for g in gaussians])
         shared |= self.of_draws("q_z_mean", [g.mean for g in gaussians])
-
-        def with_log_var(log_vars: list[Tensor]) -> Outputs:
-            return shared | self.of_draws("q_z_log_var", log_vars)
-
-        views = [
-            self.view("q_z", partial(with_log_var, log_vars), mistake)
-            for mistake, log_vars in self.readings(gaussians).items()
-        ]
+        readings = self.readings(gaussians)
+        made = {m: shared | self.of_draws("q_z_log_var", logs) for m, logs in readings.items()}
+        views = [self.view("q_z", outputs, mistake) for mistake, outputs in made.items()]
         if zs := self.find_kl_draws():
-            own = with_log_var([g.log_var for g in gaussians])
+            own = made[None]
             each = [own | self.of_draws("z", list(one)) for one in zip(*zs, strict=True)]
             outputs = {place: torch.cat([one[place] for one in each]) for place in own}
-            self.kl_draws_view = self.view("q_z", lambda: outputs)
+            self.kl_draws_view = self.view("q_z", outputs)
             views.append(self.kl_draws_view)
         return views
 
@@ -137,9 +127,7 @@ class Networks:
             if len(twins) % len(siblings) == 0:  # as in a loop over draws: each has its own
                 twins = twins[siblings.index(gaussian.draw) :: len(siblings)]
             self.kl_draws += [t for t in twins if not any(t is seen for seen in self.kl_draws)]
-            copies = [
-                torch.broadcast_tensors(twin.z, gaussian.z)[0] for twin in twins or [gaussian]
-            ]
+            copies = [torch.broadcast_tensors(t.z, gaussian.z)[0] for t in twins or [gaussian]]
             zs.append(torch.cat([z.reshape(-1, *gaussian.z.shape) for z in copies]))
         counts = {len(z) for z in zs}
         has_one_draw = all(len(at) == 1 for at in self.wiring.arrangements.values())
@@ -151,42 +139,33 @@ class Networks:
         self.take_gradients_at("p_x", self.parts.decoders)
         if not reconstructions[0].is_gaussian:
             logits = self.of_calls("p_x_logits", [one.output for one in reconstructions])
-            return [self.view("p_x", lambda: logits)]
+            return [self.view("p_x", logits)]
         means = self.of_calls("p_x_mean", [one.output for one in reconstructions])
         readings = decoder_scales(self.parts.watcher, reconstructions)
         if not readings:
-            return [self.view("p_x", lambda: means)]
+            return [self.view("p_x", means)]
         scales = {source for one in reconstructions for source in one.companions}
         self.take_gradients_at("p_x", self.parts.decoders | scales - set(self.parts.classifiers))
-
-        def with_log_var(log_vars: list[Tensor]) -> Outputs:
-            return means | self.of_calls("p_x_log_var", log_vars)
-
-        return [self.view("p_x", partial(with_log_var, log_vars)) for log_vars in readings]
+        return [self.view("p_x", means | self.of_calls("p_x_log_var", one)) for one in readings]
 
     def weight_views(self) -> list[View]:
         drawn = [array.draws() for array in self.arrays]
         n_draws = min(len(draws) for draws in drawn)
-
-        def with_log_var(log_vars: list[Tensor]) -> Outputs:
+        self.take_gradients_at(WEIGHTS, (s for array in self.arrays for s in array.sources))
+        views = []
+        for mistake, log_vars in self.readings([a.gaussians[0] for a in self.arrays]).items():
             outputs = {}
             for i, (array, log_var) in enumerate(zip(self.arrays, log_vars, strict=True)):
                 outputs[WEIGHTS, f"{i}/mean"] = array.one_copy(array.gaussians[0].mean)
                 outputs[WEIGHTS, f"{i}/log_var"] = array.one_copy(log_var)
                 outputs[WEIGHTS, f"{i}/draw"] = drawn[i][:n_draws]
-            return outputs
-
-        self.take_gradients_at(WEIGHTS, (s for array in self.arrays for s in array.sources))
-        readings = self.readings([array.gaussians[0] for array in self.arrays])
-        return [
-            self.view(WEIGHTS, partial(with_log_var, log_vars), IN_WEIGHTS.get(mistake, mistake))
-            for mistake, log_vars in readings.items()
-        ]
+            views.append(self.view(WEIGHTS, outputs, IN_WEIGHTS.get(mistake, mistake)))
+        return views
 
     def classifier_view(self, network: str, layers: list[Source], places: dict[str, Array]) -> View:
         self.take_gradients_at(network, layers)
         logits = laid_out(f"{network}_logits", stacked([layer.logits for layer in layers]), places)
-        return self.view(network, lambda: logits)
+        return self.view(network, logits)
 
     def find_views(self) -> dict[str, list[View]]:
         parts, wiring = self.parts, self.wiring
@@ -217,9 +196,7 @@ class Networks:
             if "p_x_mean" in outputs:
                 outputs.setdefault("p_x_log_var", log_var + np.zeros(outputs["p_x_mean"].shape))
             if "z" in outputs:
-                outputs.setdefault(
-                    "p_y_logits", log_prior + np.zeros((*outputs["z"].shape[:-1], k))
-                )
+                outputs.setdefault("p_y_logits", log_prior + np.zeros_like(outputs["z"][..., :1]))
             if rows == "labeled":
                 y_one_hot = np.eye(k)[self.parts.data.y]
             else:

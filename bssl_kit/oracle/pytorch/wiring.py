@@ -1,9 +1,8 @@
 """Follow each batch's rows through every part of the model."""
 
 import numpy as np
-from torch import Tensor
 
-from bssl_kit.oracle.pytorch import CannotFollow, Mistaken, classifier, rows, scope
+from bssl_kit.oracle.pytorch import CannotFollow, Mistaken, rows, scope
 from bssl_kit.oracle.pytorch.data import as_numpy, places_of
 from bssl_kit.oracle.pytorch.gaussians import check_noise_is_used_as_drawn, gaussian_of
 from bssl_kit.oracle.pytorch.links import Links
@@ -30,7 +29,7 @@ class Wiring:
         self.gaussians = [gaussian_of(draw) for draw in parts.draws]
         for gaussian in self.gaussians:
             check_noise_is_used_as_drawn(gaussian)
-        scope.check_kl_is_unclamped(watched, self.gaussians, parts.encoders)
+        scope.check_kl_is_unclamped(parts, self.gaussians)
 
         self.n_classes = parts.count_classes()
         self.links = Links(parts.watcher, parts.draws, self.n_classes, parts.has_classes)
@@ -62,9 +61,9 @@ class Wiring:
             if np.ptp(np.sign(read[self.decoded.counts] + 1).tolist() or 0):
                 raise CannotFollow(f"the {network} is seen to read y for only some rows")
 
-    def logits_and_gradients(self, layers: list[Source]) -> tuple[Tensor, Tensor]:
-        gradients = [self.parts.gradients[layer] for layer in layers]
-        return classifier.stacked([layer.logits for layer in layers]), classifier.stacked(gradients)
+    def logits_and_gradients(self, layers: list[Source]) -> tuple[Array, Array]:
+        gradients = rows.stacked([self.parts.gradients[layer] for layer in layers])
+        return as_numpy(rows.stacked([layer.logits for layer in layers])), as_numpy(gradients)
 
     def follow_classifiers(self) -> dict[str, Array]:
         """For each batch that is classified, the row of q(y|x) for each of its own."""
@@ -72,9 +71,8 @@ class Wiring:
         if not layers:
             return {}
         ids = np.concatenate([self.links.ids(self.links.classified("q(y|x)", s)) for s in layers])
-        logits, gradients = map(as_numpy, self.logits_and_gradients(layers))
-        places = classifier.rows_by_batch(self.data, ids, logits, gradients)
-        return places or classifier.fold_copies(self.data, ids, layers, self.parts.gradients)
+        places = rows.rows_by_batch(self.data, ids, *self.logits_and_gradients(layers))
+        return places or rows.fold_copies(self.data, ids, layers, self.parts.gradients)
 
     def arrange(self) -> dict[str, Array]:
         """For each batch that has a bound, its decoded rows as (L, B) or (L, K, B)."""

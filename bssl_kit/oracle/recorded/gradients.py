@@ -94,15 +94,13 @@ class Gradients:
         return usable
 
     def view(self, places: list[Place], power: float | None, mistake: Mistake | None) -> View:
-        gradients = []
+        gradients, epsilon = [], ROUNDING[self.record.precision]
         for place in places:
             value, rounding = self.given[place], 0.0
             if self.has_flow(place):
                 draw = draw_of(place)[0]
                 largest = 1 + np.abs(self.tensors[draw].value).max()
-                rounding = (
-                    ROUNDING[self.record.precision] * largest * np.linalg.norm(self.given[draw])
-                )
+                rounding = epsilon * largest * np.linalg.norm(self.given[draw])
                 if power is not None:
                     value = value - self.through_draw(place, power)
             gradients.append(Gradient(f"grad/{self.tensors[place].key}", value, float(rounding)))
@@ -124,7 +122,7 @@ class Gradients:
                 views[network].append(self.view(places, None, draws.z_detached))
         return views
 
-    def cover_everything(self) -> bool:
+    def cover_all(self) -> bool:
         """True if every output that training moves has a gradient that can be used."""
         for place, tensor in self.tensors.items():
             is_draw = network_of(place) in ("q_z", WEIGHTS) and place == draw_of(place)[0]

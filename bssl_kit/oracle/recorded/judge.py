@@ -69,13 +69,6 @@ def record_hints(file: Arrays, record: Record, report: Report) -> list[str]:
     return hints
 
 
-def judge_gradient_at_z(report: Report, gradients: Gradients) -> None:
-    """A total derivative at z holds the decoder's part, and so is not zero."""
-    for (rows, name), gradient in gradients.given.items():
-        if name == "z" and gradients.has_flow((rows, name)) and not gradient.any():
-            fail(report, f"grad/{rows}/z", "is zero, although z is decoded.", "z_detached")
-
-
 def judge_draws(report: Report, record: Record, flow_is_right: bool) -> None:
     for rows, batch in record.batches.items():
         z, mean, log_var = (batch.outputs[name] for name in ("z", "q_z_mean", "q_z_log_var"))
@@ -94,32 +87,27 @@ def judge_outputs(file: Arrays) -> Report:
     broken = [f"grad/{key}" for key, a in under("grad", file).items() if not np.isfinite(a).all()]
     sound = {key: a for key, a in file.items() if not (broken and key.startswith("grad/"))}
     gradients = Gradients(sound, record, tensors, positions)
-    record = replace(
-        record, views=gradients.views(), has_every_gradient=gradients.cover_everything()
-    )
+    record = replace(record, views=gradients.views(), has_every_gradient=gradients.cover_all())
 
     draft = judge_record(record)
     report = draft.report
     if saturated := saturated_probabilities(record, tensors):
         report = Report()
-        doubt(
-            report,
-            f"{saturated[0]} holds probabilities that were rounded to 0 or 1, where log p(x|z) is"
-            " lost. Record the logits, as p_x_logits.",
-        )
+        text = "holds probabilities that were rounded to 0 or 1. Record the logits, as p_x_logits."
+        doubt(report, f"{saturated[0]} {text}")
     if missing := missing_parts(file, record):
         if report.verdict == "fail" and not report.causes:
             report = Report(lines=report.lines)
         doubt(report, f"The declared model has more than was recorded: add {', '.join(missing)}.")
     for key in broken:
         fail(report, key, "holds NaN or infinity, as from log(0) or an overflow.")
-    for place in gradients.given:
+    for place, gradient in gradients.given.items():
         draw = draw_of(place)[0]
+        if place[1] == "z" and gradients.has_flow(place) and not gradient.any():
+            fail(report, f"grad/{place[0]}/z", "is zero, although z is decoded.", "z_detached")
         if gradients.has_flow(place) and draw not in gradients.given and place == draw_of(place)[1]:
             key = f"grad/{'/'.join(draw)}"
             doubt(report, f"Supply {key}. If the draw has no gradient, it is not reparameterised.")
-
-    judge_gradient_at_z(report, gradients)
 
     flows = [p for p in gradients.usable() if p[1] == "q_z_log_var" and gradients.has_flow(p)]
     judge_draws(report, record, flow_is_right=len(flows) == len(record.batches))

@@ -94,12 +94,10 @@ def count_classes(file: Arrays) -> int:
     return y.shape[1]
 
 
-def read_labels(file: Arrays, n_rows: int) -> Array:
-    require("data/y_labeled" in file, "data/y_labeled is missing")
-    return one_hot("data/y_labeled", file["data/y_labeled"], n_rows, count_classes(file))
-
-
-def one_hot(key: str, y: Array, n_rows: int, k: int) -> Array:
+def read_labels(file: Arrays, n_rows: int, k: int) -> Array:
+    key = "data/y_labeled"
+    require(key in file, f"{key} is missing")
+    y = file[key]
     if y.shape == (n_rows, k) and np.array_equal(y, np.eye(k)[y.argmax(axis=1)]):
         return y.astype(float)
     are_classes = y.shape in [(n_rows,), (n_rows, 1)] and np.isin(y, range(k)).all()
@@ -153,11 +151,8 @@ def lay_out(
         n_draws = [z_shape[0], 1] if name.startswith("q_z") else [z_shape[0]]
         fits = at.shape[1:] == (*lead, width) and len(at) in n_draws
         axes = f"{n_rows} rows" if k is None else f"{k} classes, then {n_rows} rows"
-        require(
-            fits,
-            f"{key} must be shaped as z's draws (if several), then {axes}, then its own columns,"
-            f" not {tensor.value.shape}",
-        )
+        due = f"z's draws (if several), then {axes}, then its own columns"
+        require(fits, f"{key} must be shaped as {due}, not {tensor.value.shape}")
         positions[rows, name] = np.broadcast_to(at, (z_shape[0], *lead, width))
     return positions
 
@@ -171,9 +166,7 @@ def read_batch(
     x = ref.as_rows(f"data/x_{rows}", file[f"data/x_{rows}"])
     is_enumerated = rows == "unlabeled" and model != "vae"
     is_bernoulli = (rows, "p_x_logits") in tensors
-    needed = ["q_z_mean", "q_z_log_var", "z"]
-    if not is_bernoulli:
-        needed.append("p_x_mean")
+    needed = ["q_z_mean", "q_z_log_var", "z", "p_x_logits" if is_bernoulli else "p_x_mean"]
     if is_enumerated:
         needed.append("q_y_logits")
     if model in WITH_LABEL_NETWORK:
@@ -192,7 +185,7 @@ def read_batch(
     if not is_bernoulli:
         outputs.setdefault("p_x_log_var", np.zeros(outputs["p_x_mean"].shape))
     if rows == "labeled":
-        return Batch(x, read_labels(file, len(x)), outputs), positions
+        return Batch(x, read_labels(file, len(x), k), outputs), positions
     return Batch(x, ref.every_class(k) if is_enumerated else np.ones(1), outputs), positions
 
 
@@ -251,9 +244,8 @@ def read_record(file: Arrays) -> tuple[Record, Tensors, Positions]:
             batches[rows], batch_positions = read_batch(file, tensors, rows, declared.stacking)
             positions |= batch_positions
     posterior = read_posterior(tensors)
-    positions |= {
-        (WEIGHTS, name): np.arange(a.size).reshape(a.shape) for name, a in posterior.items()
-    }
+    for name, a in posterior.items():
+        positions[WEIGHTS, name] = np.arange(a.size).reshape(a.shape)
     require(positions, "there is no output/ key, so nothing to compute the loss from")
     likelihoods = {"p_x_logits" in batch.outputs for batch in batches.values()}
     require(len(likelihoods) <= 1, "one batch's decoder is Bernoulli and the other's Gaussian")
