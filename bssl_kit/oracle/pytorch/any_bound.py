@@ -4,6 +4,7 @@ Another likelihood or prior is beyond us. But every bound meets the conditions h
 breaks one fails, although its mistake has no name.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,37 +54,41 @@ def is_made_of(target: list[Array], columns: list[list[Array]], allowed: Any) ->
 
 def draws_towards_x(draft: DraftReport, networks: Networks, observed: list[Array]) -> bool:
     """Any likelihood raises a prediction that is below x, and lowers one that is above it."""
-    first = networks.parts.reconstructions[0]
+    first, *others = networks.parts.reconstructions
     has_sigmoid = first.function in BERNOULLIS or first.marks.logits is not None
     has_softmax = any(source.has_softmax for source in networks.parts.decoders)
-    has_complement = any(one.is_complement for one in networks.parts.reconstructions)
-    if has_softmax or has_complement or not (first.is_gaussian or has_sigmoid):
+    is_split = any(one.is_complement != first.is_complement for one in others)
+    if has_softmax or is_split or not (first.is_gaussian or has_sigmoid):
         return True  # its output may be no prediction of x
-    errors = {}
-    for rows, batch in draft.record.bounds.items():
-        if first.is_gaussian:  # a discretised likelihood treats the ends of x's range otherwise
-            is_clear = (batch.x > batch.x.min()) & (batch.x < batch.x.max())
-            errors[rows, "p_x_mean"] = is_clear * (batch.outputs["p_x_mean"] - batch.x)
-        else:  # a continuous Bernoulli's mean lies between the sigmoid and 1/2
-            error = sigmoid(batch.outputs["p_x_logits"]) - batch.x
-            errors[rows, "p_x_logits"] = error * (error * (1 / 2 - batch.x) > 0)
-    for sign in 1, -1:
-        one_way = {place: error * (sign * error > 0) for place, error in errors.items()}
-        due = ref.flatten(networks.views["p_x"][0].pull_back(one_way))
+
+    def draws(target_of: Callable[[Array], Array], side: int) -> bool:
+        """Whether it does so for the predictions on one side of the target."""
+        errors = {}
+        for rows, batch in draft.record.bounds.items():
+            x, name = target_of(batch.x), "p_x_mean" if first.is_gaussian else "p_x_logits"
+            if first.is_gaussian:  # a discretised likelihood treats the ends of x's range otherwise
+                error, is_clear = batch.outputs[name] - x, (x > x.min()) & (x < x.max())
+            else:  # a continuous Bernoulli's mean lies between the sigmoid and 1/2
+                error = sigmoid(batch.outputs[name]) - x
+                is_clear = error * (1 / 2 - x) > 0
+            errors[rows, name] = error * (is_clear & (side * error > 0))
+        due = ref.flatten(networks.views["p_x"][0].pull_back(errors))
         agreement = (due * ref.flatten(observed))[due != 0]
-        if agreement.size and (np.mean(agreement < 0) > MOST_PUSHED_AWAY or not agreement.any()):
-            return False
-    return True
+        return not due.any() or (agreement.any() and np.mean(agreement < 0) <= MOST_PUSHED_AWAY)
+
+    targets = [lambda x: x, lambda x: 1 - x] if first.is_complement else [lambda x: x]
+    return any(draws(target_of, 1) and draws(target_of, -1) for target_of in targets)
 
 
 def is_a_kl_from_some_prior(draft: DraftReport, networks: Networks, observed: list[Array]) -> bool:
     """Take away the gradient that flows through z, which includes that of any sampled prior.
     The rest must come from log q, from the entropy, or from a Gaussian prior's closed form."""
-    if networks.kl_draws or any(is_handmade(g.draw) for g in networks.wiring.gaussians):
+    gaussians = networks.wiring.gaussians
+    if networks.kl_draws or any(is_handmade(g.draw) and g.scale.requires_grad for g in gaussians):
         return True
     sources, value = networks.sources["q_z"], networks.parts.watched.value
     rest = dict(zip(sources, observed, strict=True))
-    for gaussian in networks.wiring.gaussians:
+    for gaussian in gaussians:
         at_noise = gradient_at(gaussian.draw.handle, draft.record.declared.loss_sign * value)
         at_z = at_noise.reshape(gaussian.z.shape) / gaussian.scale.detach()
         for source, gradient in differentiate((at_z * gaussian.z).sum(), sources).items():

@@ -89,7 +89,7 @@ def check_z_is_drawn(parts: ModelParts, reconstruction: Reconstruction) -> None:
         return
     heads = {s for s in parts.gradients if s.inputs and not s.has_softmax} - parts.decoders
     has_normal_noise = any(noise.function in NORMAL for noise in marks.noise)
-    if has_normal_noise and any(head.weighs_error for head in heads):
+    if has_normal_noise and any(head.weighs_error for head in heads & marks.ancestors):
         raise CannotFollow(SCORE)
     if heads and (has_normal_noise or any(head.meets_an_array for head in heads)):
         read = [tensor for layer in parts.watched.layers for tensor, _ in layer.operands]
@@ -116,7 +116,7 @@ def check_y_is_given(parts: ModelParts, reconstruction: Reconstruction) -> None:
         raise CannotFollow("y is sampled, where Eq. 10 sums over the classes")
     n_decoded = sum(one.target.numel() for one in parts.reconstructions)
     n_due = parts.data.x.get("unlabeled", np.empty(0)).size * parts.count_classes()
-    if n_decoded == n_due + parts.data.x.get("labeled", np.empty(0)).size:
+    if n_due and n_decoded == n_due + parts.data.x.get("labeled", np.empty(0)).size:
         raise CannotFollow("the networks that are run for each class also read q(y|x)")
     mistake = "best_class_only" if guesses & marks.picks else "classes_not_enumerated"
     raise Mistaken(mistake, "The networks are given q(y|x)'s own guess at the class.")

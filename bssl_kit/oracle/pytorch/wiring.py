@@ -20,10 +20,10 @@ class Wiring:
         watched, reconstructions = parts.watched, parts.reconstructions
         scope.check_likelihood(watched, reconstructions)
         scope.check_one_latent(watched, reconstructions)
-        scope.check_each_network_runs_once(parts)
         for reconstruction in reconstructions:
             scope.check_z_is_drawn(parts, reconstruction)
             scope.check_y_is_given(parts, reconstruction)
+        scope.check_each_network_runs_once(parts)
         scope.check_each_layer_passes_a_gradient(watched)
         scope.check_noise_enters_through_z(watched, parts.draws)
         self.gaussians = [gaussian_of(draw) for draw in parts.draws]
