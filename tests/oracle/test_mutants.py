@@ -1,12 +1,14 @@
-"""No generated mutant passes. benchmarks/oracle.py runs more of them."""
+"""No generated mutant passes, and no rewrite fails. benchmarks/oracle.py runs more of them."""
 
 import random
+from itertools import cycle
 
 from helpers import needs
 
 needs("torch")
 needs("pyro")
 
+import rewrites  # noqa: E402
 import source_mutants as source  # noqa: E402
 from mutants import LINKS, judged, mutants_of  # noqa: E402
 from style_checks import built, checked  # noqa: E402
@@ -41,6 +43,16 @@ def test_no_source_mutant_that_breaks_the_bound_passes_and_no_equivalent_one_fai
             verdicts[kind].append(verdict)
     assert verdicts[source.EQUIVALENT]
     assert verdicts[source.BREAKS].count("fail") > 2 / 3 * len(verdicts[source.BREAKS])
+
+
+def test_no_rewrite_that_keeps_the_loss_fails_and_most_pass():
+    verdicts = []
+    for name, kind in zip(STYLES, cycle(rewrites.KINDS), strict=False):
+        for rewrite in rewrites.sample(name, kind, 1, seed=0):
+            report = checked(built(source.style_of(rewrite)))
+            assert report.verdict != "fail", (rewrite, str(report))
+            verdicts.append(report.verdict)
+    assert verdicts.count("pass") > 3 / 4 * len(STYLES)
 
 
 def test_one_batch_that_is_detached_from_a_pass_over_both_fails():

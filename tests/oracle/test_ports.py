@@ -49,8 +49,8 @@ def test_ports_match_every_value_and_gradient(cases, name, port):
     "old, new, first",
     [
         ("", "", None),
-        ("mlp(p_x, z)", "mlp(p_x, jax.lax.stop_gradient(z))", "grad/q_z/0/w"),
-        ("mlp(p_x, z)", "mlp(p_x, jnp.roll(z, 1, axis=1))", "value/objective"),
+        ('"decoder"], z)', '"decoder"], jax.lax.stop_gradient(z))', "grad/q_z/0/w"),
+        ('"decoder"], z)', '"decoder"], jnp.roll(z, 1, axis=0))', "value/objective"),
     ],
 )
 def test_the_manuals_jax_example_passes_and_catches_what_is_planted(old, new, first):

@@ -13,95 +13,13 @@ from bssl_kit.oracle import check_torch
 
 torch = needs("torch")
 
+from small_models import VAE, B, D, H, K, Z, bce, papers_model, plain_kl  # noqa: E402
 from torch import distributions as dist  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from bssl_kit.oracle.pytorch import watching  # noqa: E402
-
-B, D, H, K, Z = 16, 12, 8, 3, 4
-
-
-def plain_kl(mean, log_var):
-    return (mean**2 + log_var.exp() - log_var - 1).sum(-1) / 2
-
-
-def bce(logits, x):
-    return F.binary_cross_entropy_with_logits(logits, x, reduction="none").sum(-1)
-
-
-class VAE(nn.Module):
-    """Right, but for the methods that are replaced by keyword."""
-
-    def __init__(self, **changes):
-        super().__init__()
-        torch.manual_seed(0)
-        self.trunk, self.head = nn.Linear(D, H), nn.Linear(H, 2 * Z)
-        self.decoder = nn.Sequential(nn.Linear(Z, H), nn.ReLU(), nn.Linear(H, D))
-        self.x = torch.rand(B, D)
-        self.hidden = self.outputs = self.code = lambda a: a
-        self.noise, self.error, self.total = torch.randn_like, bce, torch.add
-        self.draw = lambda mean, std, noise: mean + std * noise
-        self.kl = lambda mean, log_var, z: plain_kl(mean, log_var)
-        vars(self).update(changes)
-
-    def encode(self):
-        return self.outputs(self.head(self.hidden(self.trunk(self.x).tanh())))
-
-    def decode(self, z):
-        return self.decoder(self.code(z))
-
-    def loss(self):
-        mean, log_var = self.encode().chunk(2, 1)
-        z = self.draw(mean, (log_var / 2).exp(), self.noise(mean))
-        return self.total(
-            self.error(self.decode(z), self.x).mean(), self.kl(mean, log_var, z).mean()
-        )
-
-    def report(self, **settings):
-        return report_of(lambda: check_torch(self.loss, self, self.x, settings=settings))
-
-
-def papers_model(slip=None, bayesian=False, **settings):
-    """The report on an SSLPE or an SSLAPD."""
-    torch.manual_seed(0)
-    m = nn.ModuleDict({"q_y": nn.Linear(D, K), "q_z": nn.Linear(D + K, 2 * Z)})
-    m["p_x"], m.w = nn.Linear(Z, D), nn.Parameter(0.4 * torch.randn(K, Z + D))
-    if bayesian:
-        m.log_var = nn.Parameter(torch.full((K, Z + D), -3.0))
-        stale = m.log_var.detach().clone()
-    x, x_l, y_l = torch.rand(B, D), torch.rand(6, D), torch.arange(6) % K
-
-    def bound(x, y, w):
-        mean, log_var = m.q_z(torch.cat([x, y], 1)).chunk(2, 1)
-        noise = torch.randn_like(mean)
-        z = mean + (log_var / 2).exp() * noise
-        rest = -bce(m.p_x(z), x) - plain_kl(mean, log_var)
-        if slip == "no label network":
-            return rest
-        inputs = {"reads the noise": [z, noise, x[:, Z:]], "reads the mean": [mean, x]}
-        log_p_y = (y * F.linear(torch.cat(inputs.get(slip, [z, x]), 1), w).log_softmax(1)).sum(1)
-        return rest if slip == "no label term" else rest + log_p_y
-
-    def loss():
-        w, weight_kl, eye = m.w, 0, torch.eye(K)
-        if bayesian:
-            log_var = stale if slip == "a stale scale" else m.log_var
-            noise = torch.zeros_like(w) if slip == "no weight noise" else torch.randn_like(w)
-            w, weight_kl = w + (log_var / 2).exp() * noise, plain_kl(m.w, log_var).sum()
-        each = torch.stack([bound(x, y.expand(B, K), w) for y in eye], 1)
-        log_q = m.q_y(x).log_softmax(1)
-        inside = {"q for log q": log_q.exp(), "another p(y)": log_q - torch.tensor([0, 1, 2])}
-        unlabeled = (log_q.exp() * (each - inside.get(slip, log_q))).sum(1).mean()
-        elbo = bound(x_l, eye[y_l], w).mean() + unlabeled
-        smoothing = 0.1 if slip == "smoothed labels" else 0
-        cross_entropy = F.cross_entropy(m.q_y(x_l), y_l, label_smoothing=smoothing)
-        if slip == "a product":
-            return -elbo * cross_entropy
-        return cross_entropy - elbo + weight_kl / 100
-
-    return report_of(lambda: check_torch(loss, m, x, labeled=(x_l, y_l), settings=settings))
 
 
 def test_the_unchanged_models_pass():
@@ -290,6 +208,7 @@ def test_a_parameter_that_nothing_reads_is_named_until_it_is_frozen():
     vae.spare = nn.Linear(Z, K)
     report = vae.report()
     assert report.verdict == "inconclusive" and "spare.bias, spare.weight" in str(report)
+    assert "may be the bug" in str(report)
     vae.spare.requires_grad_(False)
     assert vae.report().verdict == "pass"
 
@@ -448,7 +367,9 @@ def test_parameters_may_share_one_vector():
     assert vae.report().verdict == "pass"
 
 
-@pytest.mark.parametrize(("layer", "dtype"), [(nn.GRU, torch.float32), (nn.LSTM, torch.float64)])
+@pytest.mark.parametrize(
+    ("layer", "dtype"), [(nn.RNN, torch.float32), (nn.GRU, torch.float32), (nn.LSTM, torch.float64)]
+)
 def test_a_recurrent_encoder_passes(layer, dtype):
     vae = VAE()
     vae.trunk, vae.head = layer(4, 2 * Z, batch_first=True), None

@@ -12,7 +12,7 @@ Read it:
   views.py                   outputs and gradients as the reference holds them, with the means and
                              scales of gaussians.py and weights.py
 Judge it:
-  verdict.py                 on one call, with noise.py, accounting.py, explaining.py, any_bound.py
+  verdict.py                 on one call, with noise.py, accounting.py and explaining.py
   judge.py, measuring.py     at a second point, and against a finite difference
 """
 

@@ -6,6 +6,7 @@ gradient of every parameter before them. measuring.py checks that chain.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,12 @@ def address(tensor: Tensor) -> int:
     except (NotImplementedError, RuntimeError):
         kind = "a sparse tensor" if tensor.layout != torch.strided else "vmap, or another transform"
         raise CannotFollow(f"it uses {kind}, at {users_line()}. Check a plain version") from None
+
+
+def gap(compared: Tensor, logits: Tensor) -> float:
+    """From the nearest of p, log p and the logits. In 1 - sigmoid(a), the logits are -a."""
+    forms = logits.sigmoid(), torch.nn.functional.logsigmoid(logits), logits
+    return min(torch.dist(compared.abs(), form.abs()).item() for form in forms)
 
 
 class Watcher(TorchFunctionMode):
@@ -269,6 +276,7 @@ class Watcher(TorchFunctionMode):
             logits = next(iter(its.sources)).leaf  # as in x * softplus(-logits)
         if not is_gaussian and logits is not None and logits.numel() == output.numel():
             output = logits.reshape(output.shape)
+            output = output if is_complement else min(output, -output, key=partial(gap, compared))
         is_swapped = name in functions.BERNOULLIS and compared is not call.operands[0]
         copies = torch.broadcast_tensors(output.clone(), compared.clone(), target.detach().clone())
         found = Reconstruction(name, is_gaussian, is_swapped, is_complement, its, *copies)
