@@ -145,6 +145,23 @@ def test_right_code_in_an_unusual_form_does_not_fail(name):
     assert report.verdict != "fail", report
 
 
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda outputs, y: outputs[range(len(y)), y],
+        lambda outputs, y: (outputs * torch.eye(K)[y, :, None]).sum(1),
+    ],
+    ids=["by an index", "by a one-hot"],
+)
+def test_the_encoders_that_a_class_does_not_choose_are_not_called_detached(choose):
+    def encode(m2, x, y):
+        return choose(torch.stack([encoder(x) for encoder in m2.q_z], 1), y).chunk(2, 1)
+
+    encoders = nn.ModuleList(nn.Linear(D, 2 * Z) for _ in range(K))
+    report = with_parts(M2(encode=encode), q_z=encoders).report()
+    assert report.verdict != "fail", report
+
+
 def test_uniform_noise_that_is_never_made_normal_fails():
     report = VAE(noise=torch.rand_like).report()
     assert report.verdict == "fail" and "noise_not_normal" in report.causes
@@ -183,8 +200,8 @@ def test_labels_that_are_scored_in_another_order_fail():
 @pytest.mark.parametrize(
     "change, unread",
     [
-        ({"outputs": lambda out: out[:, :Z].repeat(1, 2)}, f"{Z} of the outputs"),
-        ({"hidden": lambda h: h[:, : H // 2].repeat(1, 2)}, f"{H // 2} of the outputs"),
+        ({"outputs": lambda out: out[:, :Z].repeat(1, 2)}, f"{Z} of the {2 * Z} outputs"),
+        ({"hidden": lambda h: h[:, : H // 2].repeat(1, 2)}, f"{H // 2} of the {H} outputs"),
     ],
     ids=["the mean as the log-variance", "half of a hidden layer"],
 )
@@ -197,6 +214,24 @@ def test_part_of_a_parameter_that_nothing_reads_does_not_pass():
     vae = with_parts(VAE(), gains=nn.Parameter(torch.rand(2, H)))
     vae.hidden = lambda h: h * vae.gains[0]
     assert f"reads {H} of gains" in str(vae.report())
+
+
+def test_layers_may_be_cut_from_one_parameter():
+    vae = with_parts(VAE(), trunk=None, head=None, flat=nn.Parameter(torch.randn(D + 2 * Z, H) / 3))
+    vae.encode = lambda: (vae.x @ vae.flat[:D]).tanh() @ vae.flat[D:].T
+    assert vae.report().verdict == "pass"
+
+
+def test_a_layer_may_lie_outside_the_module():
+    vae, outside = with_parts(VAE(), decoder=None), nn.Linear(Z, D)
+    vae.decode = lambda z: outside(z)
+    assert vae.report().verdict == "pass"
+
+
+def test_a_layer_that_is_off_on_this_batch_is_not_called_detached():
+    vae = VAE()
+    vae.decoder[0].bias.data[:] = -100
+    assert vae.report().verdict != "fail"
 
 
 def test_a_unit_that_is_off_on_this_batch_is_still_read():

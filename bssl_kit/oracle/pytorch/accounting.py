@@ -1,7 +1,6 @@
 """Account for every number that is trained. Otherwise a loss that leaves out a part of its model
 would pass as the bound of a smaller one."""
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,7 @@ from torch import Tensor
 from bssl_kit.oracle.pytorch import KEY, CannotFollow
 from bssl_kit.oracle.pytorch.data import as_numpy
 from bssl_kit.oracle.pytorch.functions import CHANNEL_NORMS
-from bssl_kit.oracle.pytorch.marks import Source, differentiate
-from bssl_kit.oracle.pytorch.operations import OperationMode, tensors_in
+from bssl_kit.oracle.pytorch.marks import Source, entries_read
 from bssl_kit.oracle.pytorch.views import Networks
 from bssl_kit.oracle.report import Report, doubt, fail, some
 from bssl_ref import Array
@@ -64,31 +62,14 @@ def judge_arrays_without_kl(report: Report, networks: Networks) -> None:
         fail(report, KEY, "lacks part of the weight KL.", "weight_kl_incomplete", detail)
 
 
-class Ungated(OperationMode):
-    """A backward pass in which a NaN is not stopped by a ReLU, a clamp, a mask or a maximum."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, result = func.overloadpacket.__name__, func(*args, **kwargs or {})
-        if name == "isnan":  # asked by a hook on the gradient, such as Pyro's, which would warn
-            return torch.zeros_like(result)
-        is_gate = name.endswith("_backward") or name.startswith(("where", "masked_fill"))
-        for operand in tensors_in(args) if isinstance(result, Tensor) else []:
-            if name.startswith("scatter") or (is_gate and operand.shape == result.shape):
-                is_reached = operand.isnan().any() if "scatter" in name else operand.isnan()
-                result = result.masked_fill(is_reached, np.nan) if is_reached.any() else result
-        return result
-
-
-def entries_read(tensors: list[Tensor], sources: Collection[Source]) -> dict[Source, Tensor]:
-    """A gradient of NaN reaches each entry that the tensors read, even if they multiply it by 0."""
-    probe = np.nan * sum(tensor.sum() for tensor in tensors)
-    with torch.autograd.set_detect_anomaly(False), Ungated():
-        gradients = differentiate(probe, sources)
-    return {source: gradient.isnan() for source, gradient in gradients.items()}
+def unit_axis(layer: Source) -> int:
+    return 1 if "conv" in layer.name or layer.name in CHANNEL_NORMS else -1
 
 
 def outputs_of(layer: Source) -> str:
-    return f"the outputs of the layer with {some(sorted(s.name for s in layer.parameters))}"
+    """Calls with the same parameters and the same width are taken for one layer."""
+    owners = some(sorted(parameter.name for parameter in layer.parameters))
+    return f"the {torch.atleast_2d(layer.leaf).shape[unit_axis(layer)]} outputs made by {owners}"
 
 
 def unread_numbers(networks: Networks) -> dict[str, Array]:
@@ -107,8 +88,7 @@ def unread_numbers(networks: Networks) -> dict[str, Array]:
         if source.inputs is None and source.is_trained:
             name = source.name
         elif source in watched.layers and any(s.is_trained for s in source.parameters):
-            axis = 1 if "conv" in source.name or source.name in CHANNEL_NORMS else -1
-            entries = torch.atleast_2d(entries).movedim(axis, 0).flatten(1).any(dim=1)
+            entries = torch.atleast_2d(entries).movedim(unit_axis(source), 0).flatten(1).any(dim=1)
             name = outputs_of(source)
         else:
             continue

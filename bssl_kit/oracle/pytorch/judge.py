@@ -40,8 +40,8 @@ class Check:
     def __post_init__(self) -> None:
         """Two parameters that wrap one array share a name, so that either accounts for both."""
         named = dict(self.module.named_parameters())
-        by_address = {parameter.data_ptr(): name for name, parameter in named.items()}
-        self.names: dict[Tensor, str] = {p: by_address[p.data_ptr()] for p in named.values()}
+        by_array = {(p.data_ptr(), p.shape): name for name, p in named.items()}
+        self.names: dict[Tensor, str] = {p: by_array[p.data_ptr(), p.shape] for p in named.values()}
 
     def watch(self) -> calling.Watched:
         return calling.watch(self.loss, self.given.extra, Watcher(self.data, self.names))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bssl_kit.oracle.pytorch.operations import users_line
+from bssl_kit.oracle.pytorch.operations import OperationMode, tensors_in, users_line
 
 
 @dataclass(eq=False)
@@ -170,3 +170,26 @@ def differentiate(value: Any, sources: Collection[Source]) -> dict[Source, Tenso
     leaves = [source.leaf for source in sources]
     found = torch.autograd.grad(value, leaves, retain_graph=True, allow_unused=True)
     return {source: g for source, g in zip(sources, found, strict=True) if g is not None}
+
+
+class Ungated(OperationMode):
+    """A backward pass in which a NaN is not stopped by a ReLU, a clamp, a mask or a maximum."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, result = func.overloadpacket.__name__, func(*args, **kwargs or {})
+        if name == "isnan":  # asked by a hook on the gradient, such as Pyro's, which would warn
+            return torch.zeros_like(result)
+        is_gate = name.endswith("_backward") or name.startswith(("where", "masked_fill"))
+        for operand in tensors_in(args) if isinstance(result, Tensor) else []:
+            if name.startswith("scatter") or (is_gate and operand.shape == result.shape):
+                is_reached = operand.isnan().any() if "scatter" in name else operand.isnan()
+                result = result.masked_fill(is_reached, torch.nan) if is_reached.any() else result
+        return result
+
+
+def entries_read(tensors: list[Tensor], sources: Collection[Source]) -> dict[Source, Tensor]:
+    """A gradient of NaN reaches each entry that the tensors read, even if they multiply it by 0."""
+    probe = torch.nan * sum(tensor.sum() for tensor in tensors)
+    with torch.autograd.set_detect_anomaly(False), Ungated():
+        gradients = differentiate(probe, sources)
+    return {source: gradient.isnan() for source, gradient in gradients.items()}

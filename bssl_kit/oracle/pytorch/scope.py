@@ -9,7 +9,7 @@ from bssl_kit.oracle.pytorch.calling import Watched
 from bssl_kit.oracle.pytorch.functions import BERNOULLIS, LOG_GAMMAS, NORMAL
 from bssl_kit.oracle.pytorch.gaussians import Gaussian
 from bssl_kit.oracle.pytorch.locating import ModelParts
-from bssl_kit.oracle.pytorch.marks import Draw, Reconstruction, Source, differentiate
+from bssl_kit.oracle.pytorch.marks import Draw, Reconstruction, Source, differentiate, entries_read
 from bssl_kit.oracle.pytorch.rows import signatures
 from bssl_kit.oracle.pytorch.watching import UNSEEN
 
@@ -130,9 +130,8 @@ def check_each_layer_passes_a_gradient(watched: Watched) -> None:
             due = [s for s in marks.sources - (marks.picks - of_z) if s.is_trained]
             if isinstance(tensor, torch.nn.Parameter) or not due:
                 continue
-            generator = torch.Generator().manual_seed(0)
-            probe = (tensor * torch.rand(tensor.shape, generator=generator).to(tensor)).sum()
-            lost = set(due) - {s for s, g in differentiate(probe, due).items() if g.any()}
+            found = entries_read([tensor], due)  # an index may pick only some of the sources
+            lost = set(due) - found.keys() if any(map(torch.any, found.values())) else set(due)
             if lost and any(source.weighs_error for source in of_z):
                 raise CannotFollow(SCORE)
             if lost and sum(layer.leaf.equal(other.leaf) for other in watched.layers) > 1:

@@ -60,7 +60,7 @@ class Watcher(TorchFunctionMode):
     def marks_of(self, tensor: Tensor) -> Marks:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         if is_parameter and address(tensor) not in self.marked:
-            name = self.names.get(tensor, f"the parameter used at {users_line()}")
+            name = self.names.get(tensor, f"a {list(tensor.shape)} parameter at {users_line()}")
             self.sources.append(Source(tensor, tensor.requires_grad, name=name))
             self.mark(tensor, Marks(sources=frozenset(self.sources[-1:])))
         _, marks = self.marked.get(address(tensor), (None, UNMARKED))
