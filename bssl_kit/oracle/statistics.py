@@ -166,12 +166,8 @@ def check_draws(
     elif must_separate and n < MIN_DRAWS:
         doubt(report, f"{key}: {n} draws are too few to test; supply at least {MIN_DRAWS}.")
     elif must_separate and evidence[likeliest] < SEPARATION:
-        doubt(
-            report,
-            f"{key}: these draws cannot rule out that {likeliest.symptom} ({likeliest.name}): the"
-            f" right scale leads it by {evidence[likeliest]:+.2g} nats, and needs {SEPARATION:+}."
-            " More rows, scales further from 1, or gradients would tell.",
-        )
+        text = f"{key}: these draws cannot rule out that {likeliest.symptom} ({likeliest.name})."
+        doubt(report, f"{text} More rows, scales further from 1, or gradients would tell.")
     else:
         visible = (threshold(N_NOISE_TESTS) + SURE) / np.sqrt(2 * max(n, 1))
         report.lines.append(f"{key}: {n} draws look normal; {visible:.0%} more spread would show.")

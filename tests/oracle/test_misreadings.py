@@ -13,6 +13,7 @@ torch = needs("torch")
 from small_models import M2, VAE, B, D, H, K, Z, bce, plain_kl  # noqa: E402
 from torch import distributions as dist  # noqa: E402
 from torch import nn  # noqa: E402
+from torch.fx.immutable_collections import immutable_list  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
 STANDARD = dist.Normal(0.0, 1.0)
@@ -109,6 +110,27 @@ def surrogate(m2, log_q, costs):
     return (log_q.exp().detach() * costs + log_q.exp() * (costs + log_q).detach()).sum(1)
 
 
+class Draw(torch.autograd.Function):
+    @staticmethod
+    def forward(context, mean, std):
+        context.noise = torch.randn_like(mean)
+        return mean + std * context.noise
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, gradient * context.noise
+
+
+def packed_encoder():
+    vae = VAE()
+    vae.encode = lambda: vae.rnn(nn.utils.rnn.pack_sequence(list(vae.x.view(B, 3, 4))))[1][0]
+    return vae
+
+
+def twice_for_class_0(m2, x, y):
+    return M2.cost(m2, x, y) if y.any() else (M2.cost(m2, x, y) + M2.cost(m2, x, y)) / 2
+
+
 UNUSUAL = {
     "a quantile function": lambda: VAE(draw=lambda m, s, _: dist.Normal(m, s).icdf(uniform(m))),
     "a radius and an angle": lambda: VAE(
@@ -130,6 +152,13 @@ UNUSUAL = {
     ),
     "rows that are added in pairs": lambda: with_loss(two_halves_added),
     "a code of zeros for class 0": lambda: M2(code=lambda _, y: torch.eye(K)[y] * (y > 0)[:, None]),
+    "a draw in an autograd function": lambda: VAE(draw=lambda m, s, _: Draw.apply(m, s)),
+    "packed sequences": lambda: with_parts(packed_encoder(), rnn=nn.RNN(4, 2 * Z)),
+    "embeddings less their mean": lambda: with_parts(
+        M2(code=lambda m2, y: m2.table(y) - m2.table(torch.arange(K)).mean(0)),
+        table=nn.Embedding(K, K),
+    ),
+    "more draws for one class": lambda: M2(cost=twice_for_class_0),
     "an embedding by columns": lambda: with_parts(
         M2(code=lambda m2, y: m2.table[:, y].T), table=nn.Parameter(torch.randn(K, K))
     ),
@@ -160,6 +189,18 @@ def test_the_encoders_that_a_class_does_not_choose_are_not_called_detached(choos
     encoders = nn.ModuleList(nn.Linear(D, 2 * Z) for _ in range(K))
     report = with_parts(M2(encode=encode), q_z=encoders).report()
     assert report.verdict != "fail", report
+
+
+def test_labeled_rows_that_also_serve_as_unlabeled_do_not_fail():
+    def loss(m2):
+        costs = torch.stack([m2.cost(m2.x_l, torch.full_like(m2.y_l, k)) for k in range(K)], 1)
+        return M2.loss(m2) + m2.mix(m2.log_q(m2.x_l), costs).sum() / B
+
+    assert M2(loss=loss).report().verdict == "inconclusive"
+
+
+def test_scaled_noise_that_is_detached_fails():
+    assert VAE(draw=lambda m, s, noise: m + (s * noise).detach()).report().verdict == "fail"
 
 
 def test_uniform_noise_that_is_never_made_normal_fails():
@@ -314,7 +355,7 @@ def test_state_that_is_nested_on_the_model_is_restored():
         return value
 
     vae = with_loss(loss)
-    vae.log = {"train": ([0.5],)}
+    vae.log, vae.config = {"train": ([0.5],)}, immutable_list([1])
     vae.meter = SimpleNamespace(recent=collections.deque(maxlen=3), calls=0, by_row=np.zeros(B))
     assert vae.report().verdict == "pass"
     assert vae.log == {"train": ([0.5],)}

@@ -152,13 +152,9 @@ def judge_with_any_variance(record: Record) -> DraftReport:
         text = f"The decoder's variance is {variance:.4g}: its weight and its normaliser agree."
         whole.report.lines.append(text)
         return whole
-    doubt(
-        report,
-        "A squared error cannot tell beta from the decoder's variance. With a beta of"
-        f" {record.declared.kl_z_weight:g}, these weights imply a variance of {variance:.4g} (a"
-        f" standard deviation of {np.sqrt(variance):.4g}). Declare the variance that you mean, as"
-        " p_x_var.",
-    )
+    beta = record.declared.kl_z_weight
+    text = f"With a beta of {beta:g}, these weights imply a variance of {variance:.4g} for p(x|z)."
+    doubt(report, f"A squared error cannot tell beta from its variance: declare p_x_var. {text}")
     causes = judge_views(with_variance(record, BARE_SQUARES)).report.causes
     if reductions := [name for name in causes if name.endswith(("_mean", "_over_rows"))]:
         text = f"If you mean {BARE_SQUARES}, that of plain squares, these give its weights:"

@@ -77,10 +77,8 @@ def forms_used(guess: Guess, record: Record) -> list[str]:
     lines = []
     if guess.importance:
         n_draws = record.sizes(min(guess.importance)).samples
-        lines.append(
-            f"This is the importance-weighted bound on {n_draws} draws (Burda et al., 2016). Its"
-            " gain over the plain bound is counted in the KL of z."
-        )
+        text = f"This is the importance-weighted bound on {n_draws} draws (Burda et al., 2016)."
+        lines.append(f"{text} Its gain over the plain bound is counted in the KL of z.")
     if WEIGHTS in guess.sampled:
         lines.append("The weight KL is sampled, as in Bayes-by-backprop.")
     return lines

@@ -215,10 +215,8 @@ def standard_cases() -> dict[str, Arrays]:
 
     saturated = {"param/q_y/2/b": [800.0, 0.5, 799.0], "param/p_x/2/b": [800.0, -800.0, 0.3, -40.0]}
     cases["m2_hard_saturated_logits"] = make_case("m2", likelihood="bernoulli", given=saturated)
-    saturated["param/p_y/2/b"] = [-799.0, 1.0, 0.5]
-    cases["sslpe_hard_saturated_logits"] = make_case(
-        "sslpe", likelihood="bernoulli", given=saturated
-    )
+    given = saturated | {"param/p_y/2/b": [-799.0, 1.0, 0.5]}
+    cases["sslpe_hard_saturated_logits"] = make_case("sslpe", likelihood="bernoulli", given=given)
     means = [0.1, -0.2, 0.3, 0.4, -0.5]
     tiny = {"param/q_z/2/b": [*means, -40, -25, -1, 0.5, 1]}
     tiny["param/p_y_log_var/2/b"] = [-40.0, -25, -3]

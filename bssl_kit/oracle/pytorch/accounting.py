@@ -1,8 +1,6 @@
 """Account for every number that is trained. Otherwise a loss that leaves out a part of its model
 would pass as the bound of a smaller one."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -81,7 +79,8 @@ def unread_numbers(networks: Networks) -> dict[str, Array]:
     by_layers = entries_read([extra, *operands], watcher.sources)
     by_terms = entries_read([watched.value], networks.used)
 
-    is_read: Any = {name: np.False_ for p, name in watcher.names.items() if p.requires_grad}
+    trained = {name: p for p, name in watcher.names.items() if p.requires_grad}
+    is_read = {name: np.zeros(p.numel(), dtype=bool) for name, p in trained.items()}
     for source in watcher.sources:
         entries = torch.zeros_like(source.leaf, dtype=torch.bool)
         entries = entries | by_layers.get(source, False) | by_terms.get(source, False)
@@ -106,5 +105,5 @@ def account_for_every_number(report: Report, networks: Networks, knows_variance:
     if not knows_variance and unread.keys() & scales:
         fail(report, KEY, "never reads the decoder's own scale.", "decoder_variance_unused")
     if unread and report.verdict != "fail":
-        listed = [name if np.all(a) else f"{a.sum()} of {name}" for name, a in unread.items()]
+        listed = [name if a.all() else f"{a.sum()} of {name}" for name, a in unread.items()]
         doubt(report, f"No term of the bound reads {some(listed)}. {UNREAD}")

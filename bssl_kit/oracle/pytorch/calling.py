@@ -51,13 +51,17 @@ def held_by(module: nn.Module) -> list[Any]:
     return list(found.values())
 
 
-def refill(container: Any, content: list[Any]) -> None:
+def refill(container: Any, items: list[Any], values: list[Any]) -> None:
+    """One that is unchanged is left alone, since it may refuse any change."""
+    now = [*container, *container.values()] if isinstance(container, dict) else container
+    if list(map(id, now)) == list(map(id, items + values)):
+        return
     container.clear()
     if isinstance(container, dict):
-        for key, value in content:
+        for key, value in zip(items, values, strict=True):
             container[key] = value
     else:
-        (container.update if isinstance(container, set) else container.extend)(content)
+        (container.update if isinstance(container, set) else container.extend)(items)
 
 
 @contextmanager
@@ -80,8 +84,8 @@ def left_as_it_was(module: nn.Module) -> Iterator[None]:
             elif isinstance(thing, torch.Generator):
                 undo.callback(thing.set_state, thing.get_state())
             elif isinstance(thing, CONTAINERS):
-                content = thing.items() if isinstance(thing, dict) else thing
-                undo.callback(refill, thing, list(content))
+                values = thing.values() if isinstance(thing, dict) else []
+                undo.callback(refill, thing, list(thing), list(values))
         yield
 
 

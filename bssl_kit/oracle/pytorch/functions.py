@@ -15,6 +15,7 @@ from bssl_kit.oracle.pytorch.operations import callers, words
 
 NORMAL = words("randn randn_like normal")
 RANDOM = NORMAL | words("rand rand_like uniform exponential bernoulli multinomial gumbel_softmax")
+RANDOM |= words("standard_gamma sample_dirichlet")
 LINEAR_MAPS = words(
     "linear bilinear matmul rmatmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d"
     " conv_transpose1d conv_transpose2d conv_transpose3d"

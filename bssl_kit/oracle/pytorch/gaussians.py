@@ -73,9 +73,14 @@ def rescaling(draw: Draw) -> float | None:
 
 def gaussian_of(draw: Draw) -> Gaussian:
     """The scale is dz / dnoise, however the code came by it."""
-    if draw.z.numel() != draw.noise.numel():
-        raise CannotFollow("z does not have one entry for each entry of its noise")
-    (slope,) = torch.autograd.grad(draw.z.sum(), draw.handle, create_graph=True)
+    if draw.z.numel() != draw.noise.numel() or not draw.z.requires_grad:
+        raise CannotFollow("z is drawn with no gradient, or has more entries than its noise")
+    if len(draw.marks.pending) > 1 or TWO_FACTORS in draw.marks.notes:
+        raise CannotFollow(f"at {draw.line} the noise is scaled in several parts. {UNPROVED}")
+    (slope,) = torch.autograd.grad(draw.z.sum(), draw.handle, create_graph=True, allow_unused=True)
+    if slope is None:
+        cause = "z_detached" if draw.marks.has_layer else "weight_scale_detached"
+        raise Mistaken(cause, f"The noise that is scaled at {draw.line} passes no gradient back.")
     slope, noise = slope.reshape(draw.z.shape), draw.noise.reshape(draw.z.shape)
     factor = rescaling(draw) or 1.0
     return Gaussian(draw, draw.z - slope * noise, slope * factor, noise / factor)
@@ -84,8 +89,6 @@ def gaussian_of(draw: Draw) -> Gaussian:
 def check_noise_is_used_as_drawn(gaussian: Gaussian) -> None:
     """Normal noise is normal no longer after a clamp, a shift or any other increasing function."""
     draw, scale = gaussian.draw, gaussian.scale
-    if len(draw.marks.pending) > 1 or TWO_FACTORS in draw.marks.notes:
-        raise CannotFollow(f"at {draw.line} the noise is scaled in several parts. {UNPROVED}")
     is_normal = all(origin.function in NORMAL for origin in draw.origins)
     is_bent = is_normal and scale.requires_grad and gradient_at(draw.handle, scale.sum()).any()
     if rescaling(draw) is None:

@@ -40,11 +40,6 @@ def of_x(tensor: Tensor, data: Data) -> Tags:
     return of_rows(ids, tensor.shape) if has_a_batch or (is_row_by_row and np.ptp(ids)) else {}
 
 
-def of_table(table: Tensor) -> Tags:
-    """Row k of an embedding stands for class k."""
-    return tagged(ClassOf(len(table)), np.arange(len(table)).reshape(-1, *[1] * (table.ndim - 1)))
-
-
 def of_classes(tensor: Tensor) -> Tags:
     """For one-hot vectors or planes, however scaled or smoothed, or a column of class numbers.
 
@@ -147,11 +142,13 @@ class Inputs:
         """What one operand brings into a network, and has no tag for yet."""
         now, tags = call.joint, self.tags.read(tensor)
         if call.name in LOOKUPS:
-            is_table = marks.is_weights and tensor.ndim > 1 and call.is_layer_function
             index = call.args[1] if len(call.args) > 1 else 0  # or index_select's axis
             first = index[0] if isinstance(index, tuple) else index
             picks_rows = isinstance(first, Tensor) or first in (0, -tensor.ndim)
-            return of_table(tensor) if is_table and picks_rows else {}
+            if not (marks.is_weights and tensor.ndim > 1 and call.is_layer_function and picks_rows):
+                return {}
+            classes = np.arange(len(tensor)).reshape(-1, *[1] * (tensor.ndim - 1))
+            return tagged(ClassOf(len(tensor)), classes)  # row k of an embedding is class k
         is_mapped = call.name in LINEAR_MAPS and any(m.is_weights for m in call.marks)
         if is_mapped and (ROW, HIGH) in tags:
             return of_untagged_columns(tensor, tags)

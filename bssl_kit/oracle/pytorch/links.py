@@ -75,6 +75,8 @@ class Links:
         has_one_hots = self.watcher.inputs.class_widths & {k, k + 1}
         if kind == ClassOf(1) and (found.is_mixed.any() or high.max() >= k or has_one_hots):
             return np.full(rows.count, NONE)  # a column of some other numbers
+        if k > 1 and np.all((low == 0) & (high >= k - 1)):
+            raise CannotFollow(f"{rows.name} reads all {k} classes, or as many positions, at once")
         if (at := first(found.is_mixed)) is not None:
             detail = f"In {rows.name}, one row reads both class {low[at]} and class {high[at]}."
             raise Mistaken("class_mismatched", detail)

@@ -179,7 +179,7 @@ class Ungated(OperationMode):
         name, result = func.overloadpacket.__name__, func(*args, **kwargs or {})
         if name == "isnan":  # asked by a hook on the gradient, such as Pyro's, which would warn
             return torch.zeros_like(result)
-        is_gate = name.endswith("_backward") or name.startswith(("where", "masked_fill"))
+        is_gate = name.endswith("_backward") or name.startswith(("where", "masked_fill", "tri"))
         for operand in tensors_in(args) if isinstance(result, Tensor) else []:
             if name.startswith("scatter") or (is_gate and operand.shape == result.shape):
                 is_reached = operand.isnan().any() if "scatter" in name else operand.isnan()

@@ -39,8 +39,8 @@ REDUCTIONS = words(
 )
 # Their names hold one of these, and each row of the first axis is computed by itself.
 ROW_BY_ROW = words(
-    "convolution pool upsample _pad group_norm pixel_ im2col col2im attention trilinear nll_loss"
-    " grid_sampler"
+    "convolution pool upsample group_norm pixel_ im2col col2im attention trilinear nll_loss"
+    " grid_sampler reflection_pad replication_pad"
 )
 LIBRARIES = ("torch", "pyro", "bssl_kit")
 

@@ -129,6 +129,8 @@ def under_one_class(decoded: Decoded, data: Data, batch: str) -> Array:
         raise CannotFollow("each row is tried under several classes, but no q(y|x) gets a gradient")
     if batch == "labeled" and data.y is not None:
         is_wrong = (classes != NONE) & (classes != data.y[:, None])
+        if np.all(is_wrong.any(axis=1) & (np.sum(~is_wrong, axis=1) > 1)):
+            raise CannotFollow("the labeled rows seem to serve as unlabeled too, but are not in x")
         if (row := first(is_wrong.any(axis=1))) is not None:
             raise Mistaken(
                 "class_mismatched",
@@ -149,6 +151,8 @@ def under_each_class(decoded: Decoded, data: Data, n_classes: int) -> Array:
         classes = np.broadcast_to(np.arange(n_copies) % n_classes, classes.shape)
     expected = np.repeat(np.arange(n_classes), n_draws)
     row = 0 if left_over else first(np.any(np.sort(classes) != expected, axis=1))
+    if row is not None and all(np.any(classes == k, axis=1).all() for k in range(n_classes)):
+        raise CannotFollow("it decodes each row more often under some classes than under others")
     if row is not None:
         raise Mistaken(
             "classes_not_enumerated",
