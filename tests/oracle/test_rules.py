@@ -236,6 +236,7 @@ NO_BOUND = {
     "no mean in z": {"draw": lambda mean, std, noise: std * noise},
     "divided by the noise": {"draw": lambda mean, std, noise: mean + std / noise},
     "another scale in z": {"draw": lambda mean, std, noise: mean + std.sigmoid() * noise},
+    "a scale that can be 0": {"draw": lambda mean, std, noise: mean + std.log().relu() * noise},
     "a cubed mean": {"kl": lambda m, log_var, z: plain_kl(m, log_var) + (m**3 - m**2).sum(1) / 2},
     "a KL capped at 0": {"kl": lambda m, log_var, z: plain_kl(m, log_var).clamp(0, 0)},
     "two halves missing": {"kl": lambda m, v, z: (m**2 + v.exp() - v / 2 - 1 / 2).sum(1)},

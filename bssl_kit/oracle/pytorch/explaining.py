@@ -5,6 +5,7 @@ breaks one fails, although its mistake has no name.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,9 @@ def couples_rows(networks: Networks, sources: list[Source]) -> bool:
 
 
 def is_made_of(target: list[Array], columns: list[list[Array]], allowed: Any) -> bool:
+    finite = partial(np.nan_to_num, posinf=0, neginf=0)  # a scale of 0 still leaves a NaN residual
     matrix, wanted = np.stack([ref.flatten(column) for column in columns], 1), ref.flatten(target)
-    weights, *_ = np.linalg.lstsq(matrix, wanted, rcond=None)
+    weights, *_ = np.linalg.lstsq(finite(matrix), finite(wanted), rcond=None)
     return bool(np.linalg.norm(wanted - matrix @ weights) <= allowed)
 
 
@@ -116,8 +118,8 @@ def is_a_kl_from_some_prior(draft: DraftReport, networks: Networks, observed: li
         columns.append(column(mean - offset, 0 * ones))
         entropy, second_moment = column(0 * ones, ones), column(2 * mean, var)
         columns += [entropy, second_moment, column(ones, 0 * ones)]
-    target, allowed = list(rest.values()), LEFT_OVER * np.linalg.norm(ref.flatten(observed))
-    return is_made_of(target, columns, allowed)
+    allowed = LEFT_OVER * np.linalg.norm(ref.flatten(observed))
+    return is_made_of(list(rest.values()), columns, allowed)
 
 
 def is_eq_8_with_some_prior(draft: DraftReport, networks: Networks, observed: list[Array]) -> bool:

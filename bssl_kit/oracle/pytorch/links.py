@@ -121,11 +121,6 @@ class Links:
             raise Mistaken("rows_mismatched", f"In {rows.name}, one row mixes two draws of z.")
         return (np.cumsum(counts) - counts)[which] + (low - starts) // width
 
-    def encoded_classes(self, width: int) -> Array:
-        """For each row of each draw, the class that the encoder was given."""
-        encoded = [self.rows_of("z", draw.line, draw.z, width) for draw in self.draws]
-        return np.concatenate([self.classes(rows) for rows in encoded])
-
     # ---- The networks after z ----
 
     def check_reads_z_itself(self, layers: Iterable[Source]) -> None:

@@ -122,7 +122,7 @@ def check_y_is_given(parts: ModelParts, reconstruction: Reconstruction) -> None:
     raise Mistaken(mistake, "The networks are given q(y|x)'s own guess at the class.")
 
 
-def check_each_layer_passes_a_gradient(watched: Watched) -> None:
+def check_each_layer_passes_a_gradient(watched: Watched, decoded: list[Draw]) -> None:
     """A step, such as round, passes none back, and a finite difference would agree with that."""
     for layer in watched.layers:
         for tensor, marks in layer.operands:
@@ -143,6 +143,10 @@ def check_each_layer_passes_a_gradient(watched: Watched) -> None:
                 raise Mistaken("weight_scale_detached", f"{text} its weights' mean or scale.")
             if any(source.inputs for source in lost) or lost == set(due):
                 raise Mistaken("path_detached", f"{text} what it reads.")
+    squares = [tensor * tensor for layer in watched.layers for tensor, _ in layer.operands]
+    for head in {s for draw in decoded for s in draw.marks.sources if s.inputs}:
+        if head.is_trained and head in watched.gradients and not reach(squares, {head}).any():
+            raise Mistaken("z_detached", f"z's gradient cancels at the layer at {head.line}.")
 
 
 def check_noise_enters_through_z(watched: Watched, decoded: list[Draw]) -> None:

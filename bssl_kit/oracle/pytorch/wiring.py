@@ -24,7 +24,7 @@ class Wiring:
             scope.check_z_is_drawn(parts, reconstruction)
             scope.check_y_is_given(parts, reconstruction)
         scope.check_each_network_runs_once(parts)
-        scope.check_each_layer_passes_a_gradient(watched)
+        scope.check_each_layer_passes_a_gradient(watched, parts.draws)
         scope.check_noise_enters_through_z(watched, parts.draws)
         self.gaussians = [gaussian_of(draw) for draw in parts.draws]
         for gaussian in self.gaussians:
@@ -44,7 +44,8 @@ class Wiring:
         calls = [links.decoded(reconstruction) for reconstruction in parts.reconstructions]
         self.z_width = links.z_width(calls[0])
         places = [links.z_places(call, self.z_width) for call in calls]
-        encoded = links.encoded_classes(self.z_width)
+        drawn = [links.rows_of("z", draw.line, draw.z, self.z_width) for draw in parts.draws]
+        encoded = np.concatenate([links.classes(z) for z in drawn])  # the class of each row of z
         given = np.concatenate([links.classes(call) for call in calls])
         for codes in np.unique(encoded), np.unique(given):
             if len(codes) == self.n_classes and self.n_classes in codes:
