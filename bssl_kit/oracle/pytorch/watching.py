@@ -6,7 +6,6 @@ gradient of every parameter before them. measuring.py checks that chain.
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from bssl_kit.oracle.pytorch.tagging import BYPASS, DRAW, LOST, ROW, only, span,
 RESCALED, MASKED, UNSEEN = "z is rescaled", "z is masked", "computed out of sight"
 TWO_FACTORS = "scaled noise is multiplied by another array"
 LARGEST_PADDING = 1e-4
+FAR_NEARER = 0.01  # a ratio of two gaps
 
 
 def address(tensor: Tensor) -> int:
@@ -276,7 +276,8 @@ class Watcher(TorchFunctionMode):
             logits = next(iter(its.sources)).leaf  # as in x * softplus(-logits)
         if not is_gaussian and logits is not None and logits.numel() == output.numel():
             output = logits.reshape(output.shape)
-            output = output if is_complement else min(output, -output, key=partial(gap, compared))
+            is_negated = gap(compared, -output) < FAR_NEARER * gap(compared, output)
+            output = -output if is_negated and not is_complement else output
         is_swapped = name in functions.BERNOULLIS and compared is not call.operands[0]
         copies = torch.broadcast_tensors(output.clone(), compared.clone(), target.detach().clone())
         found = Reconstruction(name, is_gaussian, is_swapped, is_complement, its, *copies)
