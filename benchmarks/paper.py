@@ -132,7 +132,13 @@ def without_noise(*names: str) -> ref.Objective:
 
 
 PRINTED = {"labeled_weight": 1, "alpha": 0.6, "warmup": 0, "min_variance": 0}
-TOUR = {"n_latent": 2, "hidden": (64, 64), "learning_rate": 0.02, "steps": 1000, "alpha": 2000}
+TOUR: dict[str, Any] = {
+    "n_latent": 2,
+    "hidden": (64, 64),
+    "learning_rate": 0.02,
+    "steps": 1000,
+    "alpha": 2000,
+}
 CUT = TOUR | {"objective": cut_objective}
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {  # options of `train`, for each part
     "claims": {"SSLPE, as printed": PRINTED | {"bayesian": False}, "SSLAPD, as printed": PRINTED},
@@ -168,7 +174,8 @@ def printed(seeds: int) -> None:
     """The mean probability that Eq. 9 as printed gives to the six true labels."""
     header("Method", "No unlabeled rows", f"{figures.N_ROWS:,}")
     for name, bayesian in ("SSLPE", False), ("SSLAPD", True):
-        runs, options = [], TOUR | PRINTED | {"bayesian": bayesian}
+        options: dict[str, Any] = TOUR | PRINTED | {"bayesian": bayesian}
+        runs = []
         for seed in range(seeds):
             tables = None, figures.moons_data(seed)[0]
             models = [ref.train(ref.SIX_X, ref.SIX_Y, x, rng=seed, **options) for x in tables]

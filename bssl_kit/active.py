@@ -5,8 +5,6 @@ label, which is the greedy solution of the k-medoids, or facility location, prob
 of an unlabeled cluster scores high. An outlier scores low, however uncertain the model is of it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

@@ -5,8 +5,6 @@ with the uniform prior p(y) where the label network was, and predict_proba gives
 The VAE, p(z) p(x|z), is the reference's model with a single class.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
@@ -96,8 +94,8 @@ def train_m2(
     **options: Any,
 ) -> Model:
     """Fit M2. It takes train's options, and weighs the labels as train does."""
-    given, generator = (x_labeled, y_labeled, x_unlabeled), np.random.default_rng(rng)
+    generator = np.random.default_rng(rng)
     m2: dict[str, Any] = {"bayesian": False, "objective": m2_objective}
-    model, rows = ref.prepare(*given, rng=generator, **m2, **options)
+    model, rows = ref.prepare(x_labeled, y_labeled, x_unlabeled, rng=generator, **m2, **options)
     model = replace(model, params=as_m2(model.params, generator))
     return ref.descend(model, ref.batch_loss(model, *rows))

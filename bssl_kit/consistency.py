@@ -9,8 +9,6 @@ labels alone gives a second opinion. The label network learns a mixture of the t
 Eq. 20 unsure where they disagree. q is q(y|x), (B, K), and each part is a mean over the B rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import EllipsisType

@@ -9,8 +9,6 @@
 recognition network is used. Shapes are as in bssl_ref, with R independent runs of N particles.
 """
 
-from __future__ import annotations
-
 import sys
 import time
 import warnings

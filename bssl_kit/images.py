@@ -4,8 +4,6 @@ A digit that is a little shifted, turned, stretched or bent is still the same di
 an elastic distortion, as in Simard et al. (2003). Lengths here are fractions of the image's side.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

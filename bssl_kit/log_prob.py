@@ -10,8 +10,6 @@ from autograd.tracer import isbox
 
 from bssl_ref import Array, as_numbers, require, standardization
 
-__all__: list[str] = []
-
 LogProb = Callable[[Array], Array]  # (n, d) to (n,)
 Score = Callable[[Array], Array]  # (n, d) to (n, d)
 

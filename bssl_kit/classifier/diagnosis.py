@@ -1,7 +1,5 @@
 """What a fit found out about the data and the labels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -5,8 +5,6 @@ walks that start from them end in the same places. How long the walks are, and h
 is not known, so every answer is averaged over a grid of both.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import product
 

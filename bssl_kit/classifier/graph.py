@@ -3,8 +3,6 @@
 Shapes: n rows, K classes. `known` holds the labeled rows' class probabilities, and zeros elsewhere.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import cg

@@ -6,8 +6,6 @@ same for any K, and log p(y|z,x) is averaged over an independent y, so z cannot 
 away. The network q(y|x), which starts the Gibbs chain, learns to imitate the pseudo-labels.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import autograd.numpy as anp

@@ -1,7 +1,5 @@
 """Before training, check the labels against the graph, and against each other."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Make values safe to summarise in a saved file, which must give away no row's cell."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from bssl_kit.classifier.columns import MIN_GROUP

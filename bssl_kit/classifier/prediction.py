@@ -1,7 +1,5 @@
 """From a trained model to class probabilities, and their uncertainty."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

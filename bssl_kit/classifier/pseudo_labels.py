@@ -1,7 +1,5 @@
 """Soft pseudo-labels for every row: label propagation, blended with two supervised models."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.special import expit
 from sklearn.ensemble import RandomForestClassifier

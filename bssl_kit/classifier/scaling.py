@@ -1,7 +1,5 @@
 """Fill a table's gaps, and scale its columns so that distances between rows mean something."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple

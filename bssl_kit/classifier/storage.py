@@ -1,7 +1,5 @@
 """A fitted classifier as plain arrays and JSON text. docs/format.md lists the keys."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict
 from numbers import Integral

@@ -1,7 +1,5 @@
 """The classifier's recipe, and the rows that it trains on."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Active learning on the shipped digits: what each strategy asks for, and how fast it learns."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

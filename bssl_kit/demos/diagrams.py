@@ -1,7 +1,5 @@
 """The paper's Figure 1, for the tour."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,13 +1,9 @@
 """What the demos' pictures share: the palette, and type that can be read from the back row."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 
 import matplotlib
 from matplotlib.figure import Figure
-
-__all__: list[str] = []
 
 # Okabe and Ito's colour-blind-safe palette. As in Figure 2, blue is class 0 and orange class 1.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"

@@ -1,7 +1,5 @@
 """The tour's digits, and its pictures: `run` executes docs/tour.md and keeps what it draws."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path

@@ -5,8 +5,6 @@ Gaussians: Eq. 8 pulls the model towards q(y|x), which must be able to take the 
 Shapes are the reference's. Here y is standardised, and has a last axis of length 1.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import autograd.numpy as np

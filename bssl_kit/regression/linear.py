@@ -5,8 +5,6 @@ is flat. Both integrate out, which leaves a Student's t for a new y. The ridge i
 highest marginal likelihood. x is (B, D) and y is (B,), both standardised.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Eq. 20 for a continuous y. On few labels it is overconfident, so a linear model is mixed in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

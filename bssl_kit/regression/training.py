@@ -1,7 +1,5 @@
 """Train the model of a continuous y, and let held-out labels choose the step to keep."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

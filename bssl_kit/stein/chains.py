@@ -112,8 +112,8 @@ def jump(
 ) -> Array:
     """Carry a particle from its place in the nearest cluster to the same place in another.
 
-    Half of the particles mark out the clusters, and the others jump. So the last particle in a
-    negligible mode could never leave, but for a rescue, in which every particle does both.
+    Half of the particles mark out the clusters, and the others jump. The last particle in a
+    negligible mode then has no cluster to jump from. So in a rescue, all mark and all jump.
     """
     n = len(points)
     is_guide = (rng.permutation(n) < n // 2) | is_rescue

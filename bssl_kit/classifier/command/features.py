@@ -44,16 +44,25 @@ def is_counter(numbers: Array) -> bool:
     return span <= MAX_SPREAD * n and np.prod(1 - np.arange(n) / span) < CHANCE
 
 
+def as_words(name: str) -> str:
+    """A column's name in lower case, with spaces between its words: PassengerId is passenger id."""
+    spaced = re.sub(r"([a-z])([A-Z])", r"\1 \2", name)
+    return " ".join(re.findall(r"[^\W_]+", spaced)).casefold()
+
+
 def read_feature(cells: SheetColumn) -> Array | str:
     """The column's numbers or categories, or else why it is left out."""
     is_number = ~np.isnan(cells.reading.values)
     numbers, is_text = cells.reading.values[is_number], ~is_number
     is_text[is_text] = [fold(cell) not in GAPS for cell in cells.typed[is_text]]
-    counts, n_numbers = Counter(cells.typed[is_number | is_text]), len(np.unique(numbers))
-    spaced = re.sub(r"([a-z])([A-Z])", r"\1 \2", cells.name)  # as in PassengerId
-    name = " ".join(re.findall(r"[^\W_]+", spaced)).casefold()
-    is_whole, is_mostly_text = not np.any(numbers % 1), is_text.sum() > is_number.sum()
-    is_plain = is_whole and not (is_mostly_text or cells.reading.unit[1])
+    counts = Counter(cells.typed[is_number | is_text])
+    n_numbers = len(np.unique(numbers))
+    is_whole = not np.any(numbers % 1)
+    is_mostly_text = is_text.sum() > is_number.sum()
+    name, (_, suffix) = as_words(cells.name), cells.reading.unit
+
+    # Columns that measure nothing: identifiers, dates and codes.
+    is_plain = is_whole and not (is_mostly_text or suffix)
     is_index = cells.is_first and not cells.name and n_numbers > FEW  # as R and pandas save it
     is_named_id = is_whole and ID_NAME.fullmatch(name) and len(counts) > FEW
     if is_named_id or (is_plain and (is_index or is_counter(numbers))):
@@ -66,11 +75,12 @@ def read_feature(cells: SheetColumn) -> Array | str:
     if not is_text.any():
         return cells.reading.values if n_numbers > 1 else read_categories(cells.typed)
 
+    # Text that is there on purpose makes categories. A slip among numbers is refused.
     forms = {(numerals.parse(cell) or [cell])[0] for cell in set(cells.typed[is_text])}
     if len(forms) > FEW and is_text.sum() > MAX_SLIPS * counts.total():
         return read_categories(cells.typed) if is_mostly_text else "it holds codes of many forms"
     is_scale = min(counts.values()) >= columns.MIN_GROUP  # such as 1, 2 and 3+
-    if n_numbers > FEW or not (is_mostly_text or is_scale or cells.reading.unit[1].islower()):
+    if n_numbers > FEW or not (is_mostly_text or is_scale or suffix.islower()):
         cells.refuse(is_text, "is not a number like the others; mend or empty such cells")
     return read_categories(cells.typed)
 
