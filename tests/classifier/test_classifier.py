@@ -200,12 +200,12 @@ def test_format_1_says_to_refit():
     assert model.set_params(warm_start=True, steps=2).fit(FRAME, Y).diagnose().trust > 0.5
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_model_saved_in_a_later_format_still_predicts_as_it_did(version):
     model = BSSLClassifier.load(ROOT / f"tests/stored/classifier_format_{version}.npz")
     expected = archive.read(ROOT / f"tests/stored/classifier_format_{version}_predictions.npz")
     table = pd.concat([MIXED, MIXED[:2].assign(weight=40.0, site="south")])
-    if version == 3:  # its fit saw this stray
+    if version >= 3:  # these take it for missing
         table = pd.concat([table, MIXED[:2].assign(weight=-9999.0)])
     np.testing.assert_allclose(model.predict_proba(table), expected["probs"], atol=1e-9)
     np.testing.assert_allclose(model.novelty(table), expected["novelty"], atol=1e-6)

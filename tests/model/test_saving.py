@@ -121,9 +121,10 @@ def test_a_truncated_file_is_named(path):
         load_model(path)
 
 
-def test_the_stored_model_predicts_as_it_did():
-    model = load_model(ROOT / "tests/stored/model_format_3.npz")
-    expected = archive.read(ROOT / "tests/stored/model_format_3_predictions.npz")
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_stored_model_predicts_as_it_did(version):
+    model = load_model(ROOT / f"tests/stored/model_format_{version}.npz")
+    expected = archive.read(ROOT / f"tests/stored/model_format_{version}_predictions.npz")
     np.testing.assert_allclose(ref.predict_proba(model, expected["x"]), expected["probs"])
 
 
