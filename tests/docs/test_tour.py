@@ -75,13 +75,12 @@ def test_without_noise_in_z_the_boundary_cuts_the_moons_where_the_penalty_would_
     assert unpaid > 0.1 > 10 * paid
 
 
-def test_the_penalty_is_the_kl_to_second_order(tour):
-    noise = 0.1 * np.array([-1, 1])[:, None]  # two draws, at each of three points
-    log_odds = np.array([0, 1, -4]) + noise
-    q, p = 1 / (1 + np.exp(-log_odds.mean(axis=0))), 1 / (1 + np.exp(-log_odds))
-    kl = np.mean(q * np.log(q / p) + (1 - q) * np.log((1 - q) / (1 - p)), axis=0)
+def test_for_small_noise_the_penalty_follows_the_second_order_formula(tour):
+    m, s = np.array([0, 1, -4]), 0.1
+    log_odds = m + s * np.array([-1, 1])[:, None]  # two draws, at each of three points
+    r = 1 / (1 + np.exp(-m))
     found = tour["penalty"](np.stack([0 * log_odds, log_odds], axis=-1))
-    np.testing.assert_allclose(found, kl, rtol=0.01)
+    np.testing.assert_allclose(found, r * (1 - r) * s**2 / 2, rtol=0.01)
 
 
 def test_the_printed_objective_fails_for_two_separate_reasons(tour):
@@ -104,7 +103,7 @@ def test_the_disagreement_of_several_runs_falls_with_more_labels(tour):
 def test_the_numbers_in_exercise_7s_answer(tour):
     kl = ref.gaussian_kl(np.ones(1), np.log([0.1**2]))
     n_weights = sum(a.size for a in tour["params"]["p_y"])
-    assert f"{kl:.2f} nats" in ANSWERS[6] and f"has {n_weights:,}." in ANSWERS[6]
+    assert f"{kl:.2f} nats" in ANSWERS[6] and f"has {n_weights:,} weights" in ANSWERS[6]
 
 
 def test_the_early_bump_goes_once_the_kl_of_z_counts_in_full(tour):
