@@ -75,7 +75,7 @@ def draw(seed: int) -> Figure:
         curves.fill_between(N_LABELS, table.min(axis=0), table.max(axis=0), fc=color, alpha=0.12)
     curves.set(title=f"Mean and range of {N_RUNS} runs", xticks=N_LABELS)
     curves.set(xlabel="labels", ylabel="test accuracy (%)")
-    curves.legend(loc="lower right")
+    curves.legend(loc="center right")
     return figure
 
 
