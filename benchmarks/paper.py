@@ -114,14 +114,19 @@ def cut_objective(params: Params, data: Terms, noise: Any, s: Settings, *_: Any)
     return {"objective": terms["objective"] + s.n_unlabeled * (vae_only - u["elbo"]).mean()}
 
 
-def without_noise(*names: str) -> ref.Objective:
-    """The tour's section 5: in the unlabeled rows' p(y|z,x) alone, z or W_y is at its mean."""
+def without_noise(*names: str, hide_y: bool = False) -> ref.Objective:
+    """The tour's section 5: in the unlabeled rows' p(y|z,x) alone, z or W_y is at its mean.
+
+    hide_y averages z over the classes there, so that the encoder cannot pass the class on.
+    """
 
     def objective(params: Params, data: Terms, noise: Any, s: Settings, *_: Any) -> dict[str, Any]:
         def networks(weights: Params, x: Array, y_one_hot: Array, *rest: Any) -> Terms:
             outputs = ref.run_networks(weights, x, y_one_hot, *rest)
             if x is data["x_unlabeled"]:
                 z = outputs["q_z_mean"][None] if "z" in names else outputs["z"]
+                if hide_y:
+                    z = np.ones(z.shape) * z.mean(axis=1, keepdims=True)
                 w_y = params["p_y"] if "W_y" in names else weights["p_y"]
                 outputs["p_y_logits"] = ref.mlp(w_y, z, x)
             return outputs
@@ -139,6 +144,7 @@ TOUR: dict[str, Any] = {
     "steps": 1000,
     "alpha": 2000,
 }
+SSLPE = TOUR | {"bayesian": False}
 CUT = TOUR | {"objective": cut_objective}
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {  # options of `train`, for each part
     "claims": {"SSLPE, as printed": PRINTED | {"bayesian": False}, "SSLAPD, as printed": PRINTED},
@@ -149,8 +155,10 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {  # options of `train`, for ea
         "SSLAPD": TOUR,
     },
     "noise": {
-        "SSLPE": TOUR | {"bayesian": False},
-        "SSLPE, z at its mean": TOUR | {"bayesian": False, "objective": without_noise("z")},
+        "SSLPE": SSLPE,
+        "SSLPE, z at its mean": SSLPE | {"objective": without_noise("z")},
+        "SSLPE, y hidden": SSLPE | {"objective": without_noise(hide_y=True)},
+        "SSLPE, z at its mean, y hidden": SSLPE | {"objective": without_noise("z", hide_y=True)},
         "SSLAPD": TOUR,
         "SSLAPD, z at its mean": TOUR | {"objective": without_noise("z")},
         "SSLAPD, W_y at its mean": TOUR | {"objective": without_noise("W_y")},

@@ -67,12 +67,17 @@ def test_only_the_weighted_objective_learns_the_moons(tour):
     assert ref.predict_proba(tour["printed"], tour["x"][:1000]).max(axis=1).mean() < 0.6
 
 
-def test_without_noise_in_z_the_boundary_cuts_the_moons_where_the_penalty_would_be_paid(tour):
-    models = tour["with_noise"], tour["without_noise"]
+def test_without_noise_in_z_accuracy_falls_and_the_penalty_would_be_large(tour):
+    models = tour["noise_runs"]["Noise on"], tour["noise_runs"]["Noise off"]
     on, off = (tour["accuracy"](model) for model in models)
     assert on > 0.98 and off < 0.9
     paid, unpaid = (tour["penalty"](tour["label_logits"](model)).mean() for model in models)
     assert unpaid > 0.1 > 10 * paid
+
+
+def test_without_noise_q_gives_up_unless_y_is_hidden_from_the_label_network(tour):
+    on, off, hidden = map(tour["confidence_of_q"], tour["noise_runs"].values())
+    assert off < 0.7 and min(on, hidden) > 0.95
 
 
 def test_for_small_noise_the_penalty_follows_the_second_order_formula(tour):
