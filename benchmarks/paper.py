@@ -1,7 +1,7 @@
 """The paper's experiment over seeds 0 to 19, and its controls.
 
 python benchmarks/paper.py table1 [--quick]
-python benchmarks/paper.py controls|claims|printed|cut|noise|labels
+python benchmarks/paper.py controls|claims|printed|cut|noise|weight_noise|labels
 """
 
 from __future__ import annotations
@@ -159,6 +159,8 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {  # options of `train`, for ea
         "SSLPE, z at its mean": SSLPE | {"objective": without_noise("z")},
         "SSLPE, y hidden": SSLPE | {"objective": without_noise(hide_y=True)},
         "SSLPE, z at its mean, y hidden": SSLPE | {"objective": without_noise("z", hide_y=True)},
+    },
+    "weight_noise": {
         "SSLAPD": TOUR,
         "SSLAPD, z at its mean": TOUR | {"objective": without_noise("z")},
         "SSLAPD, W_y at its mean": TOUR | {"objective": without_noise("W_y")},
