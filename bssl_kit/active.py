@@ -99,6 +99,7 @@ def choose_rows(
     x        Every row, labeled or not, (rows, D), in any units.
     labeled  The positions of the rows that have a label. Neither they nor their duplicates return.
     model    A trained model, or several. A row then counts by the entropy of its prediction.
+             Up to about four labels a class, it is better left out.
     """
     rows, (n,) = ref.as_rows("x", x), ref.as_counts(n=n)
     ref.require(n <= len(rows), f"n is {n}, but x has only {len(rows)} rows")
