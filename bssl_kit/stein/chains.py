@@ -113,7 +113,7 @@ def jump(
     """Carry a particle from its place in the nearest cluster to the same place in another.
 
     Half of the particles mark out the clusters, and the others jump. The last particle in a
-    negligible mode then has no cluster to jump from. So in a rescue, all mark and all jump.
+    negligible mode then has no cluster to jump from. So in a rescue, every particle does both.
     """
     n = len(points)
     is_guide = (rng.permutation(n) < n // 2) | is_rescue

@@ -80,6 +80,14 @@ def test_without_noise_q_gives_up_unless_y_is_hidden_from_the_label_network(tour
     assert off < 0.7 and min(on, hidden) > 0.95
 
 
+def test_the_penalty_is_the_mean_kl_even_for_large_noise(tour):
+    log_odds = np.array([0, 1, -4]) + 3 * np.array([-1, 1])[:, None]
+    q, p = 1 / (1 + np.exp(-log_odds.mean(axis=0))), 1 / (1 + np.exp(-log_odds))
+    kl = np.mean(q * np.log(q / p) + (1 - q) * np.log((1 - q) / (1 - p)), axis=0)
+    found = tour["penalty"](np.stack([0 * log_odds, log_odds], axis=-1))
+    np.testing.assert_allclose(found, kl)
+
+
 def test_for_small_noise_the_penalty_follows_the_second_order_formula(tour):
     m, s = np.array([0, 1, -4]), 0.1
     log_odds = m + s * np.array([-1, 1])[:, None]  # two draws, at each of three points
